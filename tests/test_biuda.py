@@ -113,7 +113,7 @@ def test_each_loss_moves_the_right_networks_only(settings, term, expected):
     method.discriminator_loss = lambda images: judge(images) * (term == "discriminator")
 
     before = {parameter: parameter.detach().clone() for parameter in method.parameters()}
-    take_step(method, method.stages()[0], 0)
+    take_step(method, method.stages()[-1], 0)
     moved = {name for name, group in networks(method).items() if any((p != before[p]).any() for p in group)}
     assert moved == set(expected.split())
 
@@ -136,7 +136,7 @@ def test_shielded_encoder_keeps_target_images_out_of_its_statistics():
 )
 def test_ablation_rows(name, encoders, extra):
     method = example_method(BiUDA, **METHODS[name].fixed, label_consistency_start=0)
-    terms = take_step(method, method.stages()[0], 0)
+    terms = take_step(method, method.stages()[-1], 0)
     assert set(terms) == {"reconstruction", "adversarial", "discriminator", "source labels"} | extra
     assert len(method.pattern_encoders) == encoders
 

@@ -77,8 +77,8 @@ def test_resuming_gives_the_same_weights_and_a_working_model(smoke, monkeypatch,
     scan, reference = case.read()
     scan = scan.crop(resumed.benchmark.region(reference))
     model = uda_nb.load_model(run.folder, "cpu")
-    expected, _ = resumed.model().probabilities(scan)
-    np.testing.assert_allclose(model.probabilities(scan)[0], expected, atol=1e-6)
+    expected = resumed.model().examine(scan).probabilities
+    np.testing.assert_allclose(model.examine(scan).probabilities, expected, atol=1e-6)
     assert model.predict(scan).grid.matches(scan.grid)
     figure = show_method(resumed)
     assert figure is None or figure.axes[0].images

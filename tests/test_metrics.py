@@ -1,4 +1,4 @@
-"""Scores agree with MedPy."""
+"""Scores agree with MedPy and scikit-learn."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from medpy.metric import binary
 from scipy import ndimage
+from sklearn.metrics import average_precision_score
 
 from uda_nb.data.scan import Grid, Mask
 from uda_nb.evaluation.metrics import score_case
+from uda_nb.evaluation.precision import LEVELS, average_precision, count_levels
 
 
 @given(st.integers(0, 2**16), st.tuples(*[st.floats(0.4, 8)] * 3), st.sampled_from("CF"))
@@ -41,3 +43,12 @@ def test_a_structure_absent_from_both_is_right():
     empty = Mask(np.zeros((3, 3, 3), np.uint8), Grid((3, 3, 3), np.eye(4)))
     [row] = score_case(empty, empty, {1: "a"})
     assert (row["dice"], row["assd_mm"], row["missed"]) == (1, 0, False)
+
+
+@given(st.integers(0, 2**16), st.sampled_from([4, 100, LEVELS - 1]))
+def test_pooled_average_precision_equals_scikit_learn(seed, steps):
+    random = np.random.default_rng(seed)
+    probabilities = (random.beta(0.3, 1, (3, 400)) * steps).round().astype(np.float32) / steps  # with ties
+    truth = random.random(probabilities.shape) < 0.05 + 0.7 * probabilities
+    pooled = average_precision(sum(map(count_levels, probabilities, truth)))
+    assert pooled == pytest.approx(average_precision_score(truth.ravel(), probabilities.ravel()), abs=1e-4)

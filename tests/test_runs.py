@@ -157,7 +157,7 @@ def test_importing_loads_neither_torch_nor_jupyter():
 
 
 def test_the_demo_prints_scores_and_draws(out_dir, capsys):
-    picture = demo(out_dir, iterations=2)
+    picture = demo(out_dir, steps=2)
     assert picture.read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr().out
     assert "source only" in printed and "adapted" in printed and "synthetic" in printed

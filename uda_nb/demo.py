@@ -29,17 +29,12 @@ DEMO_SETTINGS = {
 }
 
 
-def demo(out_dir: Path, iterations: int = 700) -> Path:
+def demo(out_dir: Path, steps: int = 700) -> Path:
     """Train both models, print their scores, and return the picture that compares them."""
-    runs = {}
+    runs, overrides = {}, DEMO_SETTINGS | {"source_steps": steps, "steps": steps}
     for method in ["source_only", "biuda"]:
         config = configure(
-            dataset="mmas-phantom",
-            method=method,
-            preset="compact",
-            out_dir=out_dir,
-            iterations=iterations,
-            overrides=DEMO_SETTINGS,
+            dataset="mmas-phantom", method=method, preset="compact", out_dir=out_dir, overrides=overrides
         )
         experiment = Experiment(config)
         runs[method] = experiment.run()

@@ -13,11 +13,16 @@ from .benchmark import Benchmark, Case
 from .heart_phantom import MMWHS_PHANTOM
 from .mmas import MMAS
 from .mmwhs import MMWHS
+from .prostate import PROSTATE
+from .prostate_phantom import PROSTATE_PHANTOM
 from ..errors import UserError
 from ..files import build_once, visible_files
 
 # %% ../../nbs/data/11_datasets.ipynb #120638ac
-DATASETS = {benchmark.name: benchmark for benchmark in [MMWHS, MMAS, MMWHS_PHANTOM, MMAS_PHANTOM]}
+DATASETS = {
+    benchmark.name: benchmark
+    for benchmark in [MMWHS, MMAS, PROSTATE, MMWHS_PHANTOM, MMAS_PHANTOM, PROSTATE_PHANTOM]
+}
 _PHANTOM_VERSION = 1  # raise when a phantom's voxels change
 
 

@@ -112,6 +112,11 @@ class Placement:
                 best, background = np.maximum(best, share), background - share
         return result * (best >= background)
 
+    def restore(self, values: np.ndarray) -> np.ndarray:
+        """Return a map of shape (slices, rows, columns) on the scan's grid, with 0 beyond the canvas."""
+        restored = _resample(values, [sampling.inverse().weights() for sampling in self.samplings])
+        return self.turned.reorient(restored, self.grid.axes)[0]
+
     def mask(self, probabilities: np.ndarray) -> Mask:
         """Return the mask on the scan's grid for probabilities of shape (classes, slices, rows, columns)."""
         labels = np.zeros(self.turned.shape, np.uint8)

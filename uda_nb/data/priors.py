@@ -22,6 +22,8 @@ class Prior(BaseModel):
 
     single: bool
     has_side: bool
+    volume_ml: tuple[float, float] | None = None  # least and most; None if no subject has it
+    reach_mm: tuple[float, float] | None = None  # towards the first slice (negative) and the last
 
 
 def largest_piece(inside: np.ndarray) -> np.ndarray:
@@ -30,13 +32,38 @@ def largest_piece(inside: np.ndarray) -> np.ndarray:
     return pieces == np.bincount(pieces.ravel())[1:].argmax() + 1
 
 
-def learn_priors(volumes: Iterable[np.ndarray], structures: int) -> tuple[Prior, ...]:
-    """Summarise labels 1 to `structures` of prepared volumes, each of shape (slices, rows, columns)."""
-    found: list[list[tuple[bool, float]]] = [[] for _ in range(structures)]
-    for volume in volumes:
-        for label, subjects in enumerate(found, 1):
-            if box := bounding_box(inside := volume == label):
-                offset = np.nonzero(inside[box])[2].mean() + box[2].start - (volume.shape[2] - 1) / 2
-                subjects.append((largest_piece(inside[box]).sum() >= 0.9 * inside.sum(), np.sign(offset)))
-    means = [np.mean(subjects or [(False, 0)], 0).round(6).tolist() for subjects in found]
-    return tuple(Prior(single=whole >= 0.9, has_side=abs(side) >= 0.6) for whole, side in means)
+def _measure(labels: np.ndarray, spacing: np.ndarray, structures: int) -> np.ndarray:
+    """Return per structure: whether it is whole, its side, its volume and its reach. NaN if it is absent."""
+    table, centres = np.full((structures, 5), np.nan), []
+    for label, row in enumerate(table, 1):
+        if box := bounding_box(inside := labels == label):
+            height, _, column = np.mean(np.nonzero(inside[box]), 1) + [side.start for side in box]
+            count, side = inside.sum(), np.sign(column - (labels.shape[2] - 1) / 2)
+            whole = largest_piece(inside[box]).sum() >= 0.9 * count
+            row[:] = whole, side, count * spacing.prod() / 1000, box[0].start, box[0].stop - 1
+            centres.append(height)
+    table[:, 3:] = (table[:, 3:] - np.mean(centres or 0)) * spacing[0]
+    return table
+
+
+def learn_priors(volumes: Iterable[tuple[np.ndarray, np.ndarray]], structures: int) -> tuple[Prior, ...]:
+    """Summarise labels 1 to `structures`, given each subject's prepared labels and their spacing."""
+    priors = []
+    for table in np.stack([_measure(labels, spacing, structures) for labels, spacing in volumes], 1):
+        whole, side, volume, first, last = table[~np.isnan(table[:, 0])].T
+        if not whole.size:
+            priors.append(Prior(single=False, has_side=False))
+            continue
+        single, has_side = (
+            bool(10 * whole.sum() >= 9 * whole.size),
+            bool(5 * abs(side.sum()) >= 3 * side.size),
+        )
+        priors.append(
+            Prior(
+                single=single,
+                has_side=has_side,
+                volume_ml=(volume.min(), volume.max()),
+                reach_mm=(first.min(), last.max()),
+            )
+        )
+    return tuple(priors)

@@ -52,12 +52,12 @@ class Slices:
     def __init__(
         self,
         images: Volumes,
-        slice_mm: Sequence[float],
+        spacings: Sequence[np.ndarray],
         augmentation: Augmentation,
         device: torch.device,
         key: str,
     ) -> None:
-        self.images, self.slice_mm, self.augmentation, self.device = images, slice_mm, augmentation, device
+        self.images, self.spacings, self.augmentation, self.device = images, spacings, augmentation, device
         self.key = key  # identifies the content, for stages that runs share
         self.channels, *self.canvas = images.load(0).shape[1:]
 
@@ -66,7 +66,7 @@ class Slices:
         """Gather the images of prepared cases."""
         images = Volumes(lambda index: cases[index].images, len(cases))
         key = digest([[case.folder.name for case in cases], repr(augmentation)])
-        return cls(images, [float(case.spacing[0]) for case in cases], augmentation, device, key)
+        return cls(images, [case.spacing for case in cases], augmentation, device, key)
 
     def draw(self, count: int) -> Tensor:
         """Return random augmented images, of shape (count, channels, *crop)."""
@@ -116,6 +116,7 @@ class Task:
     priors: tuple[Prior, ...]  # one per structure, from the source labels
     labelled_target: LabelledSlices | None = None  # only for `oracle` and `labelled_fraction`
     unlabelled_target: Slices | None = None  # the subjects not in `labelled_target`, if any
+    validation: LabelledSlices | None = None  # source subjects held out of `source`
 
     @property
     def classes(self) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..data.augment import jitter
 from ..data.slices import LabelledSlices, Task
-from ..losses.segmentation import cross_entropy_dice
+from ..losses.segmentation import SEGMENTATION_LOSSES
 from .optimisers import Optimiser, minimise, polynomial, trainable
 from .settings import Presets, Settings
 from ..networks.architectures import build_segmenter
@@ -57,7 +57,7 @@ class Method(nn.Module):
 
     def __init__(self, task: Task, settings: Settings) -> None:
         super().__init__()
-        self.task, self.settings = task, settings
+        self.task, self.settings, self.segmentation_loss = task, settings, SEGMENTATION_LOSSES[settings.loss]
         self.segmenter = self.new_segmenter(task.target.channels)
 
     def stages(self) -> list[Stage]:
@@ -72,18 +72,28 @@ class Method(nn.Module):
         """Return images that show the method at work, if it has any."""
         return []
 
-    def new_segmenter(self, channels: int) -> Segmenter:
+    def segment_source(self, images: Tensor) -> Tensor:
+        """Return logits for source images, by the route that is most like the target's; see `select`."""
+        return self.result()(images)
+
+    def new_segmenter(self, channels: int, adapted_from: int | None = None) -> Segmenter:
         """Return the segmenter that the settings describe. Its first weights depend on the seed alone."""
         settings = self.settings
         architecture = Architecture(
-            name=settings.segmenter, channels=channels, classes=self.task.classes, width=settings.width
+            name=settings.segmenter,
+            channels=channels,
+            classes=self.task.classes,
+            width=settings.width,
+            dropout=settings.dropout,
+            adapted_from=adapted_from,
         )
         with seeded(settings.seed, "segmenter"):
             return build_segmenter(architecture, settings.pretrained)
 
-    def segmenter_optimiser(self, *networks: nn.Module) -> Optimiser:
+    def segmenter_optimiser(self, *networks: nn.Module, adapting: bool = True) -> Optimiser:
         """Return the common optimiser for a segmenter and any further heads."""
         settings = self.settings
+        base = settings.rate * (settings.adaptation_rate if adapting else 1)
         backbone = set(
             trainable(*(network.backbone for network in networks if isinstance(network, ResNetSegmenter)))
         )
@@ -92,7 +102,7 @@ class Method(nn.Module):
                 "params": [parameter for parameter in trainable(*networks) if (parameter in backbone) == old],
                 "lr": rate,
             }
-            for old, rate in [(True, settings.rate), (False, settings.rate * settings.head_factor)]
+            for old, rate in [(True, base), (False, base * settings.head_factor)]
         ]
         inner: torch.optim.Optimizer
         if settings.optimiser == "sgd":
@@ -107,29 +117,20 @@ class Method(nn.Module):
         """Apply the common intensity augmentation."""
         return jitter(images, self.settings.jitter)
 
-    def supervised_stage(
-        self,
-        segmenter: Segmenter,
-        data: LabelledSlices,
-        loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy_dice,
-    ) -> Stage:
+    def source_stages(self) -> list[Stage]:
+        """Return the stage that first trains the segmenter on the source, unless `source_steps` is 0."""
+        steps = self.settings.source_steps
+        return [self.supervised_stage(self.segmenter, self.task.source, steps)] if steps else []
+
+    def supervised_stage(self, segmenter: Segmenter, data: LabelledSlices, steps: int) -> Stage:
         """Return a stage that trains a new `segmenter` on `data` and nothing else."""
-        optimiser = self.segmenter_optimiser(segmenter)
+        optimiser = self.segmenter_optimiser(segmenter, adapting=False)
 
         def step(_: int) -> Losses:
             images, labels = data.draw(self.settings.batch_size)
-            minimise(value := loss(segmenter(self.jitter(images)), labels), optimiser)
+            minimise(value := self.segmentation_loss(segmenter(self.jitter(images)), labels), optimiser)
             return {"segmentation": value}
 
-        common = self.settings.model_dump(include=set(Settings.model_fields) - {"labelled_fraction"})
-        key = [data.slices.key, common, loss.__name__]
+        key = [data.slices.key, self.settings.deciding(), steps]
         final = segmenter is self.segmenter
-        return Stage(
-            "supervised",
-            self.settings.steps,
-            step,
-            [optimiser],
-            trains_result=final,
-            product=segmenter,
-            key=key,
-        )
+        return Stage("supervised", steps, step, [optimiser], trains_result=final, product=segmenter, key=key)

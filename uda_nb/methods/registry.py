@@ -11,8 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import UserError
+from .ace import Ace
+from .adaptsegnet import AdaptSegNet
+from .advent import Advent
+from .bdl import Bdl
 from .biuda import BiUDA
+from .clan import Clan
+from .cyclegan import CycleGan
+from .dise import Dise
+from .entmin import EntMin
 from .method import Method
+from .pnp_adanet import PnpAdaNet
+from .semantic_consistency import SemanticConsistency
+from .sifa import Sifa
 from .supervised import Oracle, SourceOnly
 
 # %% ../../nbs/methods/30_registry.ipynb #0675335e
@@ -41,6 +52,24 @@ register("biuda", BiUDA)
 register("drpl", BiUDA, domain_aware=False, label_consistency=False, consistency_weight=0.0)
 register("drpl_cpc", BiUDA, domain_aware=False, label_consistency=False)
 register("drpl_cpc_lc", BiUDA, domain_aware=False)
+
+register("semantic_consistency", SemanticConsistency)
+register("entmin", EntMin)
+register("munit", SemanticConsistency, semantic_weight=0.0, pseudo_labels=False, entropy_weight=0.0)
+register("munit_sem", SemanticConsistency, pseudo_labels=False, entropy_weight=0.0)
+register("munit_sem_entmin", SemanticConsistency, pseudo_labels=False)
+register("munit_sem_pslab", SemanticConsistency, entropy_weight=0.0)
+register("oracle_synth", SemanticConsistency, labelled_fraction=1.0)
+
+register("adaptsegnet", AdaptSegNet)
+register("advent", Advent)
+register("clan", Clan)
+register("cyclegan", CycleGan)
+register("bdl", Bdl)
+register("dise", Dise)
+register("sifa", Sifa)
+register("ace", Ace)
+register("pnp_adanet", PnpAdaNet)
 
 # %% ../../nbs/methods/30_registry.ipynb #511bd956
 def check_suits(name: str, channels: tuple[int, int], labelled_fraction: float) -> None:

@@ -14,7 +14,7 @@ class SourceOnly(Method):
     """Train on the source; never look at the target."""
 
     def stages(self) -> list[Stage]:
-        return [self.supervised_stage(self.segmenter, self.task.source)]
+        return [self.supervised_stage(self.segmenter, self.task.source, self.settings.steps)]
 
 
 class Oracle(Method):
@@ -27,4 +27,4 @@ class Oracle(Method):
     def stages(self) -> list[Stage]:
         if self.task.labelled_target is None:
             raise UserError("oracle trains on target labels alone, so labelled_fraction must be above 0.")
-        return [self.supervised_stage(self.segmenter, self.task.labelled_target)]
+        return [self.supervised_stage(self.segmenter, self.task.labelled_target, self.settings.steps)]

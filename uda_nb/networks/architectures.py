@@ -7,11 +7,22 @@ __all__ = ['SEGMENTERS', 'build_segmenter']
 
 # %% ../../nbs/networks/09_architectures.ipynb #e236a970
 from ..errors import UserError, look_up
+from .deeplab import DeepLab
+from .dilated import PnpNetwork, SifaNetwork
 from .pspnet import PSPNet
+from .resunet import ResUNet, SmallUNet
 from .segmenter import Architecture, LightSegmenter, ResNetSegmenter, Segmenter
 
 # %% ../../nbs/networks/09_architectures.ipynb #fc40fc41
-SEGMENTERS: dict[str, type[Segmenter]] = {"light": LightSegmenter, "psp101": PSPNet}
+SEGMENTERS: dict[str, type[Segmenter]] = {
+    "light": LightSegmenter,
+    "psp101": PSPNet,
+    "resunet": ResUNet,
+    "small_unet": SmallUNet,
+    "deeplab101": DeepLab,
+    "sifa": SifaNetwork,
+    "pnp": PnpNetwork,
+}
 
 
 def build_segmenter(architecture: Architecture, pretrained: bool | str = False) -> Segmenter:

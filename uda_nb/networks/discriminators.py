@@ -24,8 +24,18 @@ def patch_discriminator(
     score: tuple[int, int] = (1, 1),
     padding: int | None = None,
     outputs: int = 1,
+    light: bool = False,
 ) -> nn.Sequential:
-    """Return one layer per width, all but the first with `norm`, then a layer of (kernel, stride) `score`."""
+    """Return one layer per width, all but the first with `norm`, then a layer of (kernel, stride) `score`.
+
+    `light` replaces these choices by the compact presets' own.
+    """
+    if light:
+        layers = patch_discriminator(channels, widths, norm=None, score=(3, 1), outputs=outputs)
+        for layer in layers[:-1].modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, 0.2)
+        return layers.insert(0, nn.AvgPool2d(2))
     layers = nn.Sequential(conv(channels, widths[0], first_kernel, 2, slope=0.2, padding=padding))
     for index, pair in enumerate(pairwise(widths), 2):
         stride = last_stride if index == len(widths) else 2

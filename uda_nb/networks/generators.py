@@ -31,7 +31,9 @@ def upsampler(width: int, channels: int, stride: int, light: bool) -> nn.Sequent
         layers.append(conv(width, width // 2, 3 if light else 5, norm="layer", reflect=not light))
         width, stride = width // 2, stride // 2
     if light:
-        return layers.extend([conv(width, stride**2 * channels, slope=None), nn.PixelShuffle(stride)])
+        return layers.extend(
+            [conv(width, channels, slope=None), nn.Upsample(scale_factor=stride, mode="bilinear")]
+        )
     return layers.append(conv(width, channels, 7, slope=None, reflect=True))
 
 

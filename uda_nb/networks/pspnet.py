@@ -9,6 +9,7 @@ __all__ = ['PSPNet']
 import torch
 from torch import Tensor, nn
 
+from ..errors import UserError
 from .blocks import conv, resize
 from .resnet import ResNet
 from .segmenter import Architecture, ResNetSegmenter
@@ -32,6 +33,8 @@ class PSPNet(ResNetSegmenter):
         self.head = nn.Sequential(nn.Dropout2d(0.1), self.new_head(deepest // 4))
 
     def extract(self, images: Tensor) -> list[Tensor]:
+        if self.training and len(images) < 2:
+            raise UserError("psp101 normalises a 1×1 map over the batch, so batch_size must be at least 2.")
         features = self.backbone(images)
         summaries = [resize(level(features[-1]), features[-1].shape[2:]) for level in self.pyramid]
         return [*features, self.fuse(torch.cat([features[-1], *summaries], 1))]

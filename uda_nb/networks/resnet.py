@@ -80,12 +80,16 @@ class ResNet(nn.Module):
 
 # %% ../../nbs/networks/02_resnet.ipynb #7712c5c3
 def load_imagenet(
-    network: nn.Module, repository: str, pretrained: bool | str, first: str = "conv1.weight"
+    network: nn.Module,
+    repository: str,
+    pretrained: bool | str,
+    first: str = "conv1.weight",
+    setting: str = "pretrained",
 ) -> None:
     """Load weights from the hub if `pretrained` is True, or from the safetensors file that it names."""
     if not pretrained:
         return
-    path = _download(repository) if pretrained is True else Path(pretrained).expanduser()
+    path = _download(repository, setting) if pretrained is True else Path(pretrained).expanduser()
     with reading(path, f"the weights of {repository}"):
         weights, wanted = load_file(path), network.state_dict()
         channels = wanted[first].shape[1]
@@ -93,7 +97,7 @@ def load_imagenet(
         network.load_state_dict({name: weights[name] for name in wanted})
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, setting: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
 
     if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
@@ -103,6 +107,6 @@ def _download(repository: str) -> Path:
     except Exception as error:
         raise UserError(
             f"Could not download {repository} from huggingface.co ({type(error).__name__}). Fetch its "
-            "model.safetensors elsewhere and set the override pretrained=PATH, or start from random weights "
-            "with pretrained=False."
+            f"model.safetensors elsewhere and set the override {setting}=PATH, or start from random weights "
+            f"with {setting}=False."
         ) from error

@@ -25,6 +25,8 @@ class Architecture(BaseModel):
     channels: PositiveInt
     classes: PositiveInt  # with the background
     width: PositiveInt = 64  # of a ResNet's stem; other networks scale in proportion
+    dropout: float = 0.0  # inside the blocks of networks that have it there
+    adapted_from: PositiveInt | None = None  # the images' channels, if a 1×1 layer maps them to `channels`
 
 
 class Segmenter(nn.Module):
@@ -33,10 +35,12 @@ class Segmenter(nn.Module):
     widths: list[int]  # channels of each feature map; the last is the code's
     stride: int  # pixels per side of one code element
     head: nn.Module
+    front: tuple[str, ...] = ()  # how the names of the early layers begin, if they can be swapped
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.architecture = architecture
+        self.architecture, given = architecture, architecture.adapted_from
+        self.adapter = nn.Conv2d(given, architecture.channels, 1, bias=False) if given else nn.Identity()
 
     def extract(self, images: Tensor) -> list[Tensor]:
         """Return feature maps from the first layer's to the code."""
@@ -44,7 +48,7 @@ class Segmenter(nn.Module):
 
     def features(self, images: Tensor) -> list[Tensor]:
         """Return what `extract` does, for images in [-1, 1]."""
-        return self.extract(images.contiguous(memory_format=torch.channels_last))
+        return self.extract(self.adapter(images.contiguous(memory_format=torch.channels_last)))
 
     def encode(self, images: Tensor) -> Tensor:
         """Return the content code."""
@@ -53,6 +57,12 @@ class Segmenter(nn.Module):
     def classify(self, code: Tensor, size: Sequence[int], head: nn.Module | None = None) -> Tensor:
         """Return float32 logits of shape (batch, classes, *size), from `head` or the segmenter's own."""
         return resize((self.head if head is None else head)(code).float().contiguous(), size)
+
+    def classify_twice(
+        self, features: list[Tensor], size: Sequence[int], auxiliary: nn.Module
+    ) -> list[Tensor]:
+        """Return the logits of the segmenter's head, and of an `auxiliary` head on the map before the code."""
+        return [self.classify(features[-1], size), self.classify(features[-2], size, auxiliary)]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classify(self.encode(images), images.shape[2:])
@@ -79,6 +89,7 @@ class LightSegmenter(ResNetSegmenter):
     """Part of ResNet-18 with a narrow additive decoder."""
 
     stride = 2
+    front = ("backbone.conv1.", "backbone.bn1.", "backbone.layer1.")
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)

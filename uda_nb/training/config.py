@@ -77,6 +77,8 @@ class Config(BaseModel):
     @field_validator("overrides", mode="before")
     @classmethod
     def _overrides(cls, value: Any) -> Any:
+        if isinstance(value, list):  # a command line option, given more than once
+            return {name: each for text in value for name, each in parse_overrides(str(text)).items()}
         return parse_overrides(value) if isinstance(value, str) else value or {}
 
     def settings(self) -> Settings:
@@ -98,7 +100,7 @@ class Config(BaseModel):
             factor = (self.iterations or SMOKE_STEPS) / planned.steps
             lengths = {name: steps for name, steps in planned if name.endswith("steps") and steps}
             values |= {name: max(1, round(steps * factor)) for name, steps in lengths.items()}
-        for name in entry.fixed.keys() & self.overrides.keys():
+        for name in entry.fixed.keys() & {*self.overrides, *self.model_dump(exclude_none=True)}:
             raise UserError(
                 f"{self.method} is defined by {name}={entry.fixed[name]}, so that cannot be overridden."
             )

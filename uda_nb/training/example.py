@@ -38,7 +38,7 @@ def example_slices(domain: str, channels: int = 1, count: int = 48) -> LabelledS
     augmentation = Augmentation((32, 32), rotation=15, shift=0.03)
     slices = Slices(
         Volumes(lambda _: images, 1),
-        [100.0],
+        [np.array([100.0, 1, 1])],
         augmentation,
         torch.device("cpu"),
         f"{domain} {channels} {count}",
@@ -51,7 +51,7 @@ def example_method(method: type[Method], channels: tuple[int, int] = (1, 1), **o
     values: dict[str, Any] = {}
     for preset in ["compact", "smoke"]:
         values |= {**COMMON_PRESETS[preset], **method.presets.get(preset, {})}
-    values |= {"crop": (32, 32), "rate": 1e-2, "warm_up_steps": 5, "jitter": 0.3}
+    values |= {"source_steps": 40, "crop": (32, 32), "rate": 1e-2, "warm_up_steps": 5, "jitter": 0.3}
     settings = validated(method.settings_class, values | overrides)
     target = example_slices("target", channels[1])
     priors = (Prior(single=False, has_side=True),) * 2
