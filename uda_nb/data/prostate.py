@@ -169,7 +169,14 @@ PROSTATE = Benchmark(
             "zoom": 0.1,
             "translation_batch_size": 8,
             "translator_width": 24,
-            "style_draws": 8,
+        }
+        | {
+            "translation_steps": 700,
+            "style_draws": 4,
+            "threshold": 0.6,
+            "background_threshold": None,
+            "warm_start": False,
+            "adaptation_rate": 1,
         },
         "smoke": {"pixel_mm": 3, "slice_mm": 10, "canvas": (32, 32), "crop": (32, 32), "batch_size": 4},
     },

@@ -104,7 +104,10 @@ class Bdl(Aligning):
         self.thresholds.copy_(torch.from_numpy(class_thresholds(counts, self.settings.threshold)))
 
     def label_volume(self, images: np.ndarray, _: np.ndarray) -> np.ndarray:
-        return confident_labels(self.predict(images), self.thresholds.cpu().numpy())
+        probabilities = self.predict(images)
+        return confident_labels(
+            probabilities * (probabilities == probabilities.max(0)), self.thresholds.cpu().numpy()
+        )
 
     def restart(self) -> None:
         self.segmenter.load_state_dict(self.new_segmenter(self.task.target.channels).state_dict())

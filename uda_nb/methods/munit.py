@@ -55,7 +55,7 @@ class Coder(nn.Module):
         width, light, widths = settings.translator_width, settings.light_translator, settings.style_widths
         self.register_buffer("noise", torch.zeros(channels, 1, 1))
         if light:
-            self.content = nn.Sequential(conv(channels, width, 4, 2, norm="instance"))
+            self.content = nn.Sequential(conv(channels, width, 4, 2, slope=None))
             self.style = nn.Sequential(nn.AvgPool2d(2), conv(channels, widths[0], 4, 2))
         else:
             self.content = nn.Sequential(
@@ -64,7 +64,8 @@ class Coder(nn.Module):
             )
             self.style = nn.Sequential(conv(channels, widths[0], 7, reflect=True))
         self.content.extend(
-            Residual(width, "instance", reflect=not light) for _ in range(settings.translator_blocks)
+            Residual(width, None if light else "instance", reflect=not light)
+            for _ in range(settings.translator_blocks)
         )
         self.style.extend(conv(*pair, 4, 2, reflect=not light) for pair in pairwise(widths))
         self.style.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], settings.style_size)])

@@ -18,9 +18,8 @@ from .method import Losses, Stage
 # %% ../../nbs/methods/06_pseudo_labels.ipynb #e9ae3d24
 def confident_labels(probabilities: np.ndarray, threshold: float | np.ndarray) -> np.ndarray:
     """Return uint8 labels from probabilities (classes, ...), given one threshold or one per class."""
-    labels = probabilities.argmax(0)
-    sure = probabilities.max(0) > np.broadcast_to(threshold, len(probabilities))[labels]
-    return np.where(sure, labels, IGNORE).astype(np.uint8)
+    passing = np.moveaxis(np.moveaxis(probabilities, 0, -1) > threshold, -1, 0)
+    return np.where(passing.any(0), (probabilities * passing).argmax(0), IGNORE).astype(np.uint8)
 
 # %% ../../nbs/methods/06_pseudo_labels.ipynb #908aa50e
 class PseudoLabels(nn.Module):

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['CHIOU_SEGMENTER', 'SemanticSettings', 'SemanticConsistency']
 
-# %% ../../nbs/methods/08_semantic_consistency.ipynb #317430bc
+# %% ../../nbs/methods/08_semantic_consistency.ipynb #28eac661
+from dataclasses import replace
+
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
@@ -27,6 +29,7 @@ from ..seeds import seeded
 class SemanticSettings(MunitSettings):
     pseudo_labels: bool = True
     threshold: Share = 0.9
+    background_threshold: Share | None = None  # if it should differ from the structures'
     style_draws: PositiveInt = 1  # translations of a target image whose predictions are averaged
     entropy_weight: NonNegativeFloat = 1.0
     clean_pseudo_labels: bool = False  # smooth across slices and drop islands, as for predictions
@@ -57,10 +60,16 @@ class SemanticConsistency(Method):
         "paper": CHIOU_SEGMENTER | {"source_steps": 30_000},
         "compact": {
             "steps": 400,
+            "adaptation_rate": 0.5,
+            "warm_start": True,
             "translation_steps": 800,
+            "semantic_weight": 2.0,
             "add_noise": True,
+            "style_draws": 2,
+            "threshold": 0.25,
+            "background_threshold": 0.98,
             "translation_batch_size": 2,
-            "translation_rate": 1e-3,
+            "translation_rate": 2e-3,
             "translation_halvings": 3,
             "translator_width": 16,
             "translator_blocks": 1,
@@ -101,6 +110,9 @@ class SemanticConsistency(Method):
     def translation_stage(self) -> Stage:
         settings, translator = self.settings, self.translator
 
+        # Were lesions commoner among the source's draws than the target's, translation would learn to invent them.
+        unbiased = replace(self.task.source, foreground_share=0)
+
         def halving(step: int, steps: int) -> float:
             return 0.5 ** (step * (settings.translation_halvings + 1) // steps)
 
@@ -110,7 +122,7 @@ class SemanticConsistency(Method):
         )
 
         def step(_: int) -> Losses:
-            source, labels = self.task.source.draw(settings.translation_batch_size)
+            source, labels = unbiased.draw(settings.translation_batch_size)
             judged = {}
 
             def judge(loss: Tensor) -> None:
@@ -160,7 +172,10 @@ class SemanticConsistency(Method):
             probabilities = predict_slices(through_source, images, self.task.target.device)
         if settings.clean_pseudo_labels:
             probabilities = clean(probabilities, self.task.priors, spacing, settings.smoothing_mm)
-        return confident_labels(probabilities, settings.threshold)
+        thresholds = np.full(self.task.classes, settings.threshold)
+        if settings.background_threshold is not None:
+            thresholds[0] = settings.background_threshold
+        return confident_labels(probabilities, thresholds)
 
     def target_stage(self) -> Stage:
         settings, task = self.settings, self.task
