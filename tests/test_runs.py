@@ -36,7 +36,8 @@ def in_terminal(command):
     """Return a command's exit status and all that it showed on its terminal."""
     controller, terminal = pty.openpty()
     login = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-    process = subprocess.Popen([sys.executable, "-c", login, *command], stdin=terminal)
+    as_a_user = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+    process = subprocess.Popen([sys.executable, "-c", login, *command], stdin=terminal, env=as_a_user)
     os.close(terminal)
     shown = b""
     with suppress(OSError), os.fdopen(controller, "rb", buffering=0) as screen:

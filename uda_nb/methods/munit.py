@@ -100,10 +100,19 @@ class Munit(nn.Module):
             )
             for count in channels
         )
-        if not settings.light_translator:
+        if settings.light_translator:
+            self.start_as_twins(Coder(1, settings))
+        else:
             for layer in self.coders.modules():
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     nn.init.kaiming_normal_(layer.weight)
+
+    @torch.no_grad()
+    def start_as_twins(self, template: Coder) -> None:
+        """Give both coders a one-channel template's weights, shared evenly among their channels."""
+        for coder in self.coders:
+            for own, given in zip(coder.parameters(), template.parameters()):
+                own.copy_(given if own.ndim == 1 else given * given.shape[1] / own.shape[1])
 
     def coder(self, domain: int) -> Coder:
         coder = self.coders[domain]

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['report', 'duration', 'Progress']
 
-# %% ../../nbs/training/02_progress.ipynb #7a1720d4
+# %% ../../nbs/training/02_progress.ipynb #dd0e955f
+import os
 import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 # %% ../../nbs/training/02_progress.ipynb #3ffdbdcd
 def report(line: str) -> None:
     """Show a line to whoever is watching."""
     print(line, flush=True)
     if "ipykernel" in sys.modules:
-        with suppress(OSError), Path("/dev/tty").open("w", encoding="utf-8") as terminal:
-            print(f"\r\x1b[K{line}", file=terminal)  # over papermill's own bar
+        with suppress(OSError):  # a kernel's `fileno` is the stream that it was started with, if it kept it
+            if os.isatty(terminal := sys.stderr.fileno()):
+                os.write(terminal, f"\r\x1b[K{line}\n".encode())  # over papermill's own bar
 
 
 def duration(seconds: float) -> str:
