@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import SimpleITK
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -80,12 +81,19 @@ def test_real_dicom_and_nifti_agree(patients):
     folder, cases = patients
     assert len(cases) == 5 and cases["ProstateX-0000"].files[0].suffix == ".dcm"
     from_dicom, _ = cases["ProstateX-0000"].read()
-    from_nifti = read_nifti_patient(visible_files(folder / "nifti" / "ProstateX-0000")).onto(from_dicom.grid)
-    assert_allclose(from_nifti.voxels[:4], from_dicom.voxels[:4], atol=1e-2)
+    from_nifti = read_nifti_patient(visible_files(folder / "nifti" / "ProstateX-0000"))
+    voxels, grid = from_nifti.grid.reorient(from_nifti.voxels, from_dicom.grid.axes)
+    assert_array_equal(voxels[:4], from_dicom.voxels[:4])
+    assert_allclose(grid.affine[:, :3], from_dicom.grid.affine[:, :3], atol=1e-3)
+    assert_allclose(grid.affine[:, 3], from_dicom.grid.affine[:, 3], atol=0.501)  # the copy's origin is 0.5 mm off
     gland = read_mask(folder / "zones" / "ProstateX-0000.nii.gz").onto(from_dicom.grid).labels > 0
-    assert (
-        np.median(np.abs(from_nifti.voxels[4] / from_dicom.voxels[4].clip(1) - 1)[gland]) < 0.02
-    )  # our fit, the scanner's
+    fitted, scanners = voxels[4][gland], from_dicom.voxels[4][gland]
+    assert np.median(np.abs(fitted - scanners)) < 0.04 * np.median(scanners)
+
+    [series] = (folder / "dicom").glob("ProstateX-0000/*/*ADC*")
+    image = SimpleITK.ReadImage(SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(str(series)))
+    assert_allclose(from_dicom.grid.affine[:3, 3] * [-1, -1, 1], image.GetOrigin(), atol=1e-3)
+    assert_array_equal(from_dicom.voxels[4].T, SimpleITK.GetArrayFromImage(image))
 
 
 @pytest.mark.real

@@ -36,6 +36,8 @@ def read_scores(paths: Iterable[Path]) -> pd.DataFrame:
             if not (table.pop("format") <= SCORES_FORMAT).all():
                 raise UserError(f"{path}: is in a later format than {SCORES_FORMAT}; upgrade uda_nb")
         tables.append(table)
+    if not tables:
+        raise UserError("There are no score files to read; `uda-nb collect` writes them.")
     return pd.concat(tables, ignore_index=True)
 
 # %% ../../nbs/evaluation/04_scores.ipynb #6b0931a1

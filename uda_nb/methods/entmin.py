@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['match_channels', 'EntMinSettings', 'EntMin']
 
-# %% ../../nbs/methods/09_entmin.ipynb #10462849
-import numpy as np
+# %% ../../nbs/methods/09_entmin.ipynb #fd53e45f
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
 from ..data.slices import Slices, Task
 from ..losses.entropy import entropy_loss
@@ -19,17 +19,20 @@ from .semantic_consistency import CHIOU_SEGMENTER
 from .settings import Settings
 
 # %% ../../nbs/methods/09_entmin.ipynb #5505e237
-def match_channels(source: Slices, target: Slices) -> Tensor:
-    """Return a (source channels, target channels) matrix of averaging weights."""
+def match_channels(source: Slices, target: Slices, components: int = 2) -> tuple[Tensor, Tensor]:
+    """Return the (source channels, target channels) matrix and the bias of the first map."""
+    count = min(components, source.channels, target.channels)
 
-    def quantiles(slices: Slices) -> np.ndarray:
-        spread = torch.linspace(0, len(slices.images) - 1, 64).long()
-        images = slices.images.take(spread, torch.device("cpu")).float().numpy()
-        return np.quantile(images, np.linspace(0.025, 0.975, 20), axis=(0, 2, 3)).T
+    def principal(slices: Slices) -> tuple[Tensor, Tensor, Tensor]:
+        values = (
+            avg_pool2d(slices.draw(128), 4).transpose(0, 1).flatten(1).cpu()
+        )  # pooled, to see past the noise
+        variances, axes = torch.linalg.eigh(values.cov().view(len(values), -1))
+        return values.mean(1), variances[-count:].clamp(min=1e-8).sqrt(), (axes * axes[0].sign())[:, -count:]
 
-    distances = np.abs(quantiles(source)[:, None] - quantiles(target)).mean(2)
-    nearest = torch.from_numpy(distances.argsort(1)[:, : max(1, target.channels // source.channels)])
-    return torch.zeros(distances.shape).scatter(1, nearest, 1 / nearest.shape[1])
+    (mean, spread, axes), (target_mean, target_spread, target_axes) = principal(source), principal(target)
+    matrix = (axes * spread / target_spread) @ target_axes.T
+    return matrix, mean - matrix @ target_mean
 
 # %% ../../nbs/methods/09_entmin.ipynb #df9827e9
 class EntMinSettings(Settings):
@@ -42,16 +45,15 @@ class EntMin(Method):
     settings: EntMinSettings
     settings_class = EntMinSettings
     unequal_channels = True
-    presets = {"paper": CHIOU_SEGMENTER}
+    presets = {"paper": CHIOU_SEGMENTER, "compact": {"entropy_weight": 0.1}}
 
     def __init__(self, task: Task, settings: EntMinSettings) -> None:
         super().__init__(task, settings)
         source, target = task.channels
         if source != target:
             self.segmenter = self.new_segmenter(source, adapted_from=target)
-            self.segmenter.adapter.load_state_dict(
-                {"weight": match_channels(task.source.slices, task.target)[..., None, None]}
-            )
+            matrix, bias = match_channels(task.source.slices, task.target)
+            self.segmenter.adapter.load_state_dict({"weight": matrix[..., None, None], "bias": bias})
 
     def segment_source(self, images: Tensor) -> Tensor:
         return self.segmenter.classify(self.segmenter.extract(images)[-1], images.shape[2:])

@@ -83,7 +83,7 @@ class PnpAdaNet(Method):
             "critic_growth": 0,
             "light_critics": True,
         }
-        | {"front_rate": 1e-4, "critic_rate": 5e-4},
+        | {"front_rate": 6e-4},
     }
 
     def __init__(self, task: Task, settings: PnpSettings) -> None:
@@ -161,9 +161,7 @@ class PnpAdaNet(Method):
             ):
                 features, masks = self.gaps(self.draw_views(False))
                 update_critics(features + settings.mask_weight * masks, judging)
-            features, masks = self.gaps(
-                self.draw_views(True)
-            )  # the source's scores do not depend on the front
+            features, masks = self.gaps(self.draw_views(True))
             minimise(features + settings.mask_weight * masks, adapting)
             return {"feature distance": features, "mask distance": masks}
 

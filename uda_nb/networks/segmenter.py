@@ -40,7 +40,7 @@ class Segmenter(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture, given = architecture, architecture.adapted_from
-        self.adapter = nn.Conv2d(given, architecture.channels, 1, bias=False) if given else nn.Identity()
+        self.adapter = nn.Conv2d(given, architecture.channels, 1) if given else nn.Identity()
 
     def extract(self, images: Tensor) -> list[Tensor]:
         """Return feature maps from the first layer's to the code."""

@@ -81,6 +81,13 @@ class Config(BaseModel):
             return {name: each for text in value for name, each in parse_overrides(str(text)).items()}
         return parse_overrides(value) if isinstance(value, str) else value or {}
 
+    def changes(self) -> dict[str, Any]:
+        """Return whatever the user has set apart from the preset, as JSON holds it."""
+        given = self.model_dump(
+            mode="json", include={"iterations", "labelled_fraction", "overrides"}, exclude_none=True
+        )
+        return given.pop("overrides") | given
+
     def settings(self) -> Settings:
         """Return every setting of the method. The preset must not be "auto"."""
         entry, benchmark = look_up("method", self.method, METHODS), look_up("dataset", self.dataset, DATASETS)

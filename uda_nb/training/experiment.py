@@ -270,7 +270,7 @@ class Experiment:
             "synthetic": bool(self.benchmark.simulate),
             "steps": settings.steps,
             "labelled_fraction": settings.labelled_fraction,
-            "overrides": json.dumps(config.model_dump(mode="json")["overrides"], sort_keys=True),
+            "overrides": json.dumps(config.changes(), sort_keys=True),
         }
         rows, structures = [], model.description.structures
         levels = np.zeros((len(structures), 2, LEVELS), int)

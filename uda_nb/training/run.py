@@ -74,13 +74,11 @@ def collect(out_dir: Path, results_dir: Path) -> list[Path]:
     newest = {}
     for run in find_runs(out_dir):
         if run.scored:
-            chosen = run.config["parameters"]
-            name = "{dataset}_{direction}_{method}_fold{fold}_{preset}_seed{seed}".format(**chosen)
-            if changes := {
-                key: chosen[key] for key in ["iterations", "labelled_fraction", "overrides"] if chosen[key]
-            }:
-                name += f"_{digest(changes)[:6]}"
-            newest[results_dir / f"{name}.csv"] = run
-    for path, run in newest.items():
-        write_scores(path, run.scores)
+            first = (scores := run.scores).iloc[0]
+            name = "{dataset}_{direction}_{method}_fold{fold}_{preset}_seed{seed}".format(**first)
+            if first["overrides"] != "{}":
+                name += f"_{digest(first['overrides'])[:6]}"
+            newest[results_dir / f"{name}.csv"] = scores
+    for path, scores in newest.items():
+        write_scores(path, scores)
     return list(newest)
