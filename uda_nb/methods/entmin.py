@@ -20,7 +20,7 @@ from .settings import Settings
 
 # %% ../../nbs/methods/09_entmin.ipynb #5505e237
 def match_channels(source: Slices, target: Slices, components: int = 2) -> tuple[Tensor, Tensor]:
-    """Return the (source channels, target channels) matrix and the bias of the first map."""
+    """Return the (source channels, target channels) matrix and the bias of the map."""
     count = min(components, source.channels, target.channels)
 
     def principal(slices: Slices) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,6 +54,7 @@ class EntMin(Method):
             self.segmenter = self.new_segmenter(source, adapted_from=target)
             matrix, bias = match_channels(task.source.slices, task.target)
             self.segmenter.adapter.load_state_dict({"weight": matrix[..., None, None], "bias": bias})
+            self.segmenter.adapter.requires_grad_(False)
 
     def segment_source(self, images: Tensor) -> Tensor:
         return self.segmenter.classify(self.segmenter.extract(images)[-1], images.shape[2:])
