@@ -83,7 +83,7 @@ class PnpAdaNet(Method):
             "critic_growth": 0,
             "light_critics": True,
         }
-        | {"front_rate": 6e-4},
+        | {"front_rate": 3e-4, "mask_weight": 3.0},
     }
 
     def __init__(self, task: Task, settings: PnpSettings) -> None:

@@ -89,7 +89,7 @@ class LightSegmenter(ResNetSegmenter):
     """Part of ResNet-18 with a narrow additive decoder."""
 
     stride = 2
-    front = ("backbone.conv1.", "backbone.bn1.", "backbone.layer1.")
+    front = ("backbone.",)
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
