@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ResNet', 'load_imagenet']
 
-# %% ../../nbs/networks/02_resnet.ipynb #a0c62c4a
+# %% ../../nbs/networks/02_resnet.ipynb #2528b41a
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -98,7 +99,9 @@ def load_imagenet(
 
 
 def _download(repository: str, setting: str) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "IProgress not found")  # its progress bar works as text too
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
 
     if isinstance(cached := try_to_load_from_cache(repository, "model.safetensors"), str):
         return Path(cached)
