@@ -14,6 +14,7 @@ from uda_nb.methods.optimisers import trainable
 from uda_nb.methods.registry import METHODS
 from uda_nb.plots.run import show_method
 from uda_nb.training import loop
+from uda_nb.training.config import configure
 from uda_nb.training.loop import Loop, take_step
 
 UNSUPERVISED = [name for name in METHODS if not name.startswith("oracle")]
@@ -135,11 +136,17 @@ def test_steps_run_in_bfloat16(smoke, name):
     assert {parameter.dtype for parameter in training.method.parameters()} == {torch.float32}
 
 
+FIRST_OF_EACH_CLASS = list({entry.method: name for name, entry in reversed(METHODS.items())}.values())
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", FIRST_OF_EACH_CLASS)
 def test_a_step_at_the_published_size(smoke, name):
-    """The published networks on 256² slices, from random weights, with the smallest batch."""
-    overrides = {"pretrained": False, "phantom_subjects": 5, "batch_size": 2, "slice_mm": 40}
+    """The published networks on 256² slices, from random weights, with the smallest batch and no repeated stage."""
+    published = configure(dataset="mmas-phantom", method=name, preset="paper").settings()
+    fewer = {"batch_size": 2, "translation_batch_size": 1, "turns": 1, "rounds": 1, "critic_updates": 1}
+    overrides = {key: min(value, fewer[key]) for key, value in published if key in fewer}
+    overrides |= {"pretrained": False, "phantom_subjects": 5, "slice_mm": 150}
     training = smoke(dataset="mmas-phantom", method=name, preset="paper", overrides=overrides).loop
     assert training.method.settings.crop == (256, 256)
     before = snapshot(training.method.segmenter)

@@ -85,7 +85,9 @@ def test_real_dicom_and_nifti_agree(patients):
     voxels, grid = from_nifti.grid.reorient(from_nifti.voxels, from_dicom.grid.axes)
     assert_array_equal(voxels[:4], from_dicom.voxels[:4])
     assert_allclose(grid.affine[:, :3], from_dicom.grid.affine[:, :3], atol=1e-3)
-    assert_allclose(grid.affine[:, 3], from_dicom.grid.affine[:, 3], atol=0.501)  # the copy's origin is 0.5 mm off
+    assert_allclose(
+        grid.affine[:, 3], from_dicom.grid.affine[:, 3], atol=0.501
+    )  # the copy's origin is 0.5 mm off
     gland = read_mask(folder / "zones" / "ProstateX-0000.nii.gz").onto(from_dicom.grid).labels > 0
     fitted, scanners = voxels[4][gland], from_dicom.voxels[4][gland]
     assert np.median(np.abs(fitted - scanners)) < 0.04 * np.median(scanners)

@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `import uda_nb` does not load torch.
 _HOMES = {
+    "adapt": "own_data",
     "load_model": "evaluation.model",
     "read_scan": "data.readers",
     "register": "methods.registry",

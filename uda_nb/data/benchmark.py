@@ -28,6 +28,7 @@ class Case:
     subject: str
     files: tuple[Path, ...]
     read: Callable[[], tuple[Scan, Mask]]
+    labelled: bool = True  # if not, its mask is empty and means nothing
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Benchmark:
     region: Callable[[Mask], Box]  # the part of a scan that the benchmark uses
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # sizes that suit the anatomy
     simulate: Callable[[Path, int | None], None] | None = None  # phantoms write their own files
+    codes: tuple[int, ...] = ()  # of the structures in predicted masks, if not 1, 2, ...
 
 
 def pair_files(

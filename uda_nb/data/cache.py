@@ -27,6 +27,7 @@ class Prepared:
 
     subject: str
     folder: Path
+    labelled: bool = True
 
     @property
     def images(self) -> np.ndarray:
@@ -62,9 +63,19 @@ def prepare_cases(
             np.save(folder / f"{name}.npy", array)
 
     def entry(case: Case) -> Prepared:
-        key = digest([_CACHE_VERSION, benchmark.name, settings.model_dump(), digest_files(case.files)])
+        key = digest(
+            [
+                _CACHE_VERSION,
+                benchmark.name,
+                *benchmark.codes,
+                settings.model_dump(),
+                digest_files(case.files),
+            ]
+        )
         return Prepared(
-            case.subject, build_once(cache_dir / "slices" / key, lambda folder: build(case, folder))
+            case.subject,
+            build_once(cache_dir / "slices" / key, lambda folder: build(case, folder)),
+            case.labelled,
         )
 
     with ThreadPoolExecutor(2) as pool:  # unzipping frees the interpreter; more threads would cost memory

@@ -22,6 +22,8 @@ from .dise import Dise
 from .entmin import EntMin
 from .method import Method
 from .pnp_adanet import PnpAdaNet
+from .randomized import Randomized
+from .self_training import SelfTraining
 from .semantic_consistency import SemanticConsistency
 from .sifa import Sifa
 from .supervised import Oracle, SourceOnly
@@ -70,6 +72,9 @@ register("dise", Dise)
 register("sifa", Sifa)
 register("ace", Ace)
 register("pnp_adanet", PnpAdaNet)
+
+register("randomized", Randomized)
+register("self_training", SelfTraining)
 
 # %% ../../nbs/methods/30_registry.ipynb #511bd956
 def check_suits(name: str, channels: tuple[int, int], labelled_fraction: float) -> None:

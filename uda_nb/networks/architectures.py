@@ -11,11 +11,12 @@ from .deeplab import DeepLab
 from .dilated import PnpNetwork, SifaNetwork
 from .pspnet import PSPNet
 from .resunet import ResUNet, SmallUNet
-from .segmenter import Architecture, LightSegmenter, ResNetSegmenter, Segmenter
+from .segmenter import Architecture, LargeSegmenter, LightSegmenter, ResNetSegmenter, Segmenter
 
 # %% ../../nbs/networks/09_architectures.ipynb #fc40fc41
 SEGMENTERS: dict[str, type[Segmenter]] = {
     "light": LightSegmenter,
+    "large": LargeSegmenter,
     "psp101": PSPNet,
     "resunet": ResUNet,
     "small_unet": SmallUNet,

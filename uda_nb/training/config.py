@@ -14,6 +14,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, PositiveInt, field_validator
 
+from ..data.benchmark import Benchmark
 from ..data.datasets import DATASETS
 from ..devices import choose_device
 from ..errors import UserError, look_up, reading
@@ -88,9 +89,12 @@ class Config(BaseModel):
         )
         return given.pop("overrides") | given
 
-    def settings(self) -> Settings:
-        """Return every setting of the method. The preset must not be "auto"."""
-        entry, benchmark = look_up("method", self.method, METHODS), look_up("dataset", self.dataset, DATASETS)
+    def settings(self, benchmark: Benchmark | None = None) -> Settings:
+        """Return every setting of the method, by default for `dataset`. The preset must not be "auto"."""
+        entry, benchmark = (
+            look_up("method", self.method, METHODS),
+            benchmark or look_up("dataset", self.dataset, DATASETS),
+        )
         model, values = entry.method.settings_class, dict[str, Any]()
         for preset in ["compact", "smoke"] if self.preset == "smoke" else [self.preset]:
             values |= {**COMMON_PRESETS[preset], **entry.method.presets.get(preset, {})}

@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from ..data.augment import Augmentation
-from ..data.benchmark import Domain, split
+from ..data.benchmark import Benchmark, Case, Domain, split
 from ..data.cache import Prepared, prepare_cases
 from ..data.datasets import DATASETS, find_cases
 from ..data.preprocess import Preprocessing
@@ -47,7 +48,8 @@ from .run import RUN_FORMAT, Run
 
 # %% ../../nbs/training/07_experiment.ipynb #41c7ca13
 def share_of(cases: Sequence[Prepared], share: float, seed: int) -> list[Prepared]:
-    """Return a random `share` of the subjects, rounded up."""
+    """Return a random `share` of the subjects that have labels, rounded up."""
+    cases = [case for case in cases if case.labelled]
     order = sorted(cases, key=lambda case: digest([seed, case.subject]))
     chosen = set(order[: math.ceil(round(share * len(cases), 6))])
     return [case for case in cases if case in chosen]
@@ -116,9 +118,16 @@ def validation_dice(method: Method) -> float:
 class Experiment:
     """One dataset, direction, fold and method. Making one prepares the data; `run` does the rest."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, benchmark: Benchmark | None = None, cases: list[list[Case]] | None = None
+    ) -> None:
+        """`benchmark` and both domains' `cases` stand in for `config.dataset`, if given."""
         began = time.monotonic()
-        self.config, self.settings, self.benchmark = config, config.settings(), DATASETS[config.dataset]
+        self.config, self.settings, self.benchmark = (
+            config,
+            config.settings(benchmark),
+            benchmark or DATASETS[config.dataset],
+        )
         order = 1 if config.direction == "forward" else -1
         self.source, self.target = list(self.benchmark.domains)[::order]
         check_suits(
@@ -130,9 +139,10 @@ class Experiment:
 
         assert config.data_dir, "make the config with `configure`"
         self.cache_dir = config.out_dir / "cache"
-        source, target = find_cases(
+        cases = cases or find_cases(
             self.benchmark, config.data_dir, self.cache_dir, self.settings.phantom_subjects
-        )[::order]
+        )
+        source, target = cases[::order]
         source, _ = split(source, self.source, config.fold)
         target, self.test_cases = split(target, self.target, config.fold)
         if self.settings.validation_share:  # a candidate for selection is never tested
@@ -255,7 +265,7 @@ class Experiment:
         description = Description(
             architecture=segmenter.architecture,
             preprocessing=self.preprocessing(self.target),
-            structures=dict(enumerate(self.benchmark.structures, 1)),
+            structures=dict(zip(self.benchmark.codes or count(1), self.benchmark.structures)),
             priors=method.task.priors,
             smoothing_mm=self.settings.smoothing_mm,
         )
