@@ -33,7 +33,6 @@ class PatternEncoder(nn.Module):
         self, channels: int, widths: Sequence[int], size: int, aware: bool, light: bool = False
     ) -> None:
         super().__init__()
-        self.aware = aware
         self.layers = nn.Sequential(conv(channels + aware, widths[0], 4 if light else 7, 2, norm="batch"))
         self.layers.extend(conv(*pair, 3, 2, norm="batch") for pair in pairwise(widths))
         self.output = nn.Linear(widths[-1] + aware, size)

@@ -24,10 +24,9 @@ def show_slices(
     structures: Sequence[str] = (),
     *,
     title: str = "",
-    channel: int = 0,
     inches: float = 1.7,
 ) -> Figure:
-    """Draw rows of panels, each `inches` wide, showing `channel` or else an image's last."""
+    """Draw rows of panels, each `inches` wide, showing each image's first channel."""
     height, width = rows[0][0][1].shape[-2:]
     columns = max(map(len, rows))
     size = (
@@ -40,7 +39,7 @@ def show_slices(
     colours = [PALETTE[index % len(PALETTE)] for index in range(len(structures))]
     for row_axes, row in zip(grid, rows):
         for axes, (name, image, labels) in zip(row_axes, row):
-            picture = np.asarray(image[min(channel, len(image) - 1)]).astype(np.float32)
+            picture = np.asarray(image[0]).astype(np.float32)
             axes.imshow(picture, cmap="gray", vmin=-1, vmax=1, interpolation="nearest")
             axes.set_title(name, fontsize=9, parse_math=False)
             for label, colour in enumerate(colours, 1):
