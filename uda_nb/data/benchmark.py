@@ -16,7 +16,7 @@ import numpy as np
 
 from .preprocess import PLANE_AXES, Channel, Plane
 from .readers import read_mask, read_scan, recode
-from .scan import Box, Grid, Mask, Scan, bounding_box
+from .scan import Box, Grid, Mask, Scan, body_axes, bounding_box
 from ..errors import UserError
 from ..files import natural_order
 
@@ -96,8 +96,7 @@ def labelled_region(mask: Mask, plane: Plane, margin_mm: float | None) -> Box:
 
 def slice_axis(grid: Grid, plane: Plane) -> int:
     """Return the array axis that runs across slices of `plane`."""
-    line = next(pair for pair in ["LR", "AP", "SI"] if PLANE_AXES[plane][0] in pair)
-    return next(axis for axis, direction in enumerate(grid.axes) if direction in line)
+    return body_axes(grid.axes).index(body_axes(PLANE_AXES[plane])[0])
 
 # %% ../../nbs/data/05_benchmark.ipynb #b24cee1b
 FOLDS = 5

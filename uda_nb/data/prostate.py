@@ -16,7 +16,7 @@ from .benchmark import Benchmark, Case, Domain, one_each
 from .preprocess import Channel
 from .prostatex import B_VALUES, find_prostatex, lesion_files, merge_lesions
 from .readers import read_scan, scan_ending, scan_name
-from .scan import Box, Mask, Scan
+from .scan import Box, Mask, Scan, body_axes
 from ..errors import UserError, reading
 
 # %% ../../nbs/data/18_prostate.ipynb #2c69321d
@@ -43,9 +43,7 @@ def read_verdict(path: Path, bval: Path, bvec: Path | None = None) -> Scan:
     if bvec:
         vectors = _read_numbers(bvec, 3 * volumes)
         vectors = vectors.T if vectors.shape[1] == 3 else vectors.reshape(3, -1)
-        directions = np.array(["LRPAIS".index(axis) // 2 for axis in scan.grid.axes])[
-            np.abs(vectors).argmax(0)
-        ]
+        directions = np.array(body_axes(scan.grid.axes))[np.abs(vectors).argmax(0)]
     order = np.lexsort([scan.voxels.sum((1, 2, 3), dtype=float), directions])
     shells = [order[np.abs(b_values[order] / b_value - 1) <= 0.1] for b_value in VERDICT_B_VALUES]
     if any(len(shell) != 3 for shell in shells):

@@ -16,7 +16,7 @@ import numpy as np
 from .folders import Folder, Item
 from .preprocess import PLANE_AXES, TISSUE, Channel, Plane
 from .readers import read_mask
-from .scan import bounding_box
+from .scan import body_axes, bounding_box
 from ..errors import UserError
 
 # %% ../../nbs/data/21_survey.ipynb #31a65119
@@ -144,7 +144,7 @@ def plan_geometry(source: Survey, target: Survey, pixels: int) -> tuple[Plane, d
     spacing = np.median([case.spacing for case in source.cases + target.cases], 0)
     planes: Sequence[Plane] = ["sagittal", "coronal", "axial"]
     plane = planes[int(spacing.argmax())] if spacing.max() > 2 * spacing[2] else "axial"
-    axes = ["LRPAIS".index(direction) // 2 for direction in PLANE_AXES[plane][1:]]
+    axes = body_axes(PLANE_AXES[plane])[1:]
     extents = np.array([case.extent[axes] for case in source.cases if case.extent is not None])
     typical = 1.2 * np.median(extents, 0)
     pixel_mm = round(float(max(np.sqrt(typical.prod() / pixels), spacing[axes].min())), 2)

@@ -15,6 +15,7 @@ import torch
 from ..data.augment import Augmentation
 from ..data.priors import Prior
 from ..data.slices import LabelledSlices, Slices, Task, Volumes
+from ..evaluation.metrics import dice
 from ..methods.method import Method
 from ..methods.settings import COMMON_PRESETS, validated
 from .experiment import build_method
@@ -80,4 +81,8 @@ def example_dice(method: Method) -> float:
     labels = torch.from_numpy(target.labels.load(0))
     predicted = segmenter(torch.from_numpy(target.slices.images.load(0)).float()).argmax(1)
     pairs = [(predicted == label, labels == label) for label in (1, 2)]
-    return float(np.mean([2 * (one & other).sum() / (one.sum() + other.sum()) for one, other in pairs]))
+    return float(
+        np.mean(
+            [dice((one & other).sum(), (one & ~other).sum(), (~one & other).sum()) for one, other in pairs]
+        )
+    )
