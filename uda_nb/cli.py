@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['app', 'Overrides', 'train', 'select', 'check', 'adapt', 'predict', 'score', 'demo', 'collect', 'table', 'main']
 
-# %% ../nbs/cli.ipynb #6363812f
+# %% ../nbs/cli.ipynb #11e164d8
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -159,7 +160,7 @@ def score(
     references: Annotated[Path, Argument(exists=True)],
     out: Annotated[Path | None, Option(help="A CSV file for each case's scores.")] = None,
     label: Annotated[
-        list[int] | None, Option(min=1, help="Score only these. Default: all in the references.")
+        list[str] | None, Option(help="Score only these. 1=6 compares predicted 1 with reference 6.")
     ] = None,
 ) -> None:
     """Compare two folders of masks: Dice, ASSD and HD95 in mm."""
@@ -168,7 +169,12 @@ def score(
 
     if out and out.suffix.lower() != ".csv":
         raise UserError(f"{out}: the scores are written as CSV, so the name must end in .csv")
-    scores = score_folders(predictions, references, label)
+    if wrong := [text for text in label or [] if not re.fullmatch(r"[1-9]\d{0,4}(=[1-9]\d{0,4})?", text)]:
+        raise UserError(f"--label {wrong[0]}: expected a positive number, or two as in 1=6")
+    pairs = [text.split("=") for text in label or []]
+    scores = score_folders(
+        predictions, references, [int(pair[-1]) for pair in pairs], [int(pair[0]) for pair in pairs]
+    )
     if out:
         write_scores(out, scores)
     print(summarise(scores).to_string(float_format="{:.3f}".format))

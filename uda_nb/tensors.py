@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['save_tensors', 'load_tensors']
 
-# %% ../nbs/tensors.ipynb #7e6eba30
+# %% ../nbs/tensors.ipynb #e1e0ce0a
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -18,7 +20,14 @@ from torch import Tensor
 from .errors import UserError, reading
 from .files import atomic
 
-# %% ../nbs/tensors.ipynb #3029584d
+# %% ../nbs/tensors.ipynb #01cf509d
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
+
+
 def save_tensors(
     path: Path, tensors: Mapping[str, Tensor], kind: str, version: int, details: Mapping[str, Any]
 ) -> None:
@@ -26,7 +35,7 @@ def save_tensors(
     description = json.dumps({"kind": kind, "format": version, **details})
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as scratch:
-        scratch.write_bytes(save(plain, {"uda_nb": description}))
+        scratch.write_bytes(save(plain, {"uda_nb": description, "crc32": _checksum(plain)}))
 
 
 def load_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -37,4 +46,7 @@ def load_tensors(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor]
             raise UserError(f"{path}: is a safetensors file, but not a uda_nb {kind}")
         if details.pop("format") > version:
             raise UserError(f"{path}: was written by a later release; upgrade uda_nb")
-        return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, details
+        tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+        if file.metadata().get("crc32") not in (None, _checksum(tensors)):  # optional in format 1
+            raise UserError(f"{path}: is damaged: its numbers do not match its checksum")
+        return tensors, details

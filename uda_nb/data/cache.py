@@ -15,7 +15,7 @@ import numpy as np
 
 from .benchmark import Benchmark, Case
 from .preprocess import Preprocessing, prepare
-from ..files import build_once, digest, digest_files
+from ..files import build_once, digest, remembered_digest
 
 # %% ../../nbs/data/13_cache.ipynb #788c21bb
 _CACHE_VERSION = 1  # raise when `prepare` or a reader gives other values
@@ -63,15 +63,8 @@ def prepare_cases(
             np.save(folder / f"{name}.npy", array)
 
     def entry(case: Case) -> Prepared:
-        key = digest(
-            [
-                _CACHE_VERSION,
-                benchmark.name,
-                *benchmark.codes,
-                settings.model_dump(),
-                digest_files(case.files),
-            ]
-        )
+        content = remembered_digest(case.files, cache_dir / "digests")
+        key = digest([_CACHE_VERSION, benchmark.name, *benchmark.codes, settings.model_dump(), content])
         return Prepared(
             case.subject,
             build_once(cache_dir / "slices" / key, lambda folder: build(case, folder)),

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import pydicom
-import SimpleITK
 from pydicom.dataset import FileMetaDataset
 from pydicom.misc import is_dicom
 from pydicom.uid import ExplicitVRLittleEndian, MRImageStorage, generate_uid
@@ -79,6 +78,8 @@ def _check_even(gaps: np.ndarray, paths: list[Path]) -> None:
 # %% ../../nbs/data/02_dicom.ipynb #e9bdd5b8
 def stack_slices(paths: Sequence[Path], grid: Grid) -> Scan:
     """Read the pixels of slices that `arrange` has put in order."""
+    import SimpleITK  # slow to import, and NIfTI does without it
+
     voxels = np.empty((1, *grid.shape), np.float32, order="F")
     for index, path in enumerate(paths):
         with reading(path, "a DICOM slice"):

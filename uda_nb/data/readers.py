@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
-import SimpleITK
+from isal import igzip
 
 from .dicom import read_series
 from .scan import LPS_TO_RAS, Grid, Mask, Scan, check_size
@@ -23,17 +23,23 @@ _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 
 
 def _read_nifti(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    image = nibabel.load(path, mmap=False)
-    check_size(path, image.shape)
+    with (igzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        version_2 = nibabel.Nifti2Header.may_contain_header(file.read(540))
+        holder = nibabel.FileHolder(fileobj=file)
+        image = (nibabel.Nifti2Image if version_2 else nibabel.Nifti1Image).from_file_map(
+            {"image": holder}, mmap=False
+        )
+        check_size(path, image.shape)
+        scaled = (image.dataobj.slope, image.dataobj.inter) != (1, 0)
+        array = image.get_fdata(dtype=np.float32) if scaled else image.dataobj.get_unscaled()
+        file.read(2**16)
     unit = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
-    if (image.dataobj.slope, image.dataobj.inter) == (1, 0):
-        array = image.dataobj.get_unscaled()
-    else:
-        array = image.get_fdata(dtype=np.float32)
     return array, np.diag([unit, unit, unit, 1]) @ image.affine
 
 
 def _read_itk(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    import SimpleITK  # slow to import, and NIfTI does without it
+
     reader = SimpleITK.ImageFileReader()
     reader.SetFileName(str(path))
     reader.ReadImageInformation()
@@ -112,8 +118,9 @@ def write_nifti(path: Path, array: np.ndarray, grid: Grid) -> None:
     image.set_qform(grid.affine, code="scanner")
     image.set_sform(grid.affine, code="scanner")
     image.header.set_xyzt_units("mm")
+    content = image.to_bytes()
     with atomic(path) as scratch:
-        nibabel.save(image, scratch)
+        scratch.write_bytes(igzip.compress(content, mtime=0) if path.suffix.lower() == ".gz" else content)
 
 # %% ../../nbs/data/03_readers.ipynb #86ca2294
 def recode(mask: Mask, codes: Mapping[int, int]) -> Mask:

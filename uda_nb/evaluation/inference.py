@@ -14,7 +14,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from ..data.priors import Prior, largest_piece
-from ..data.scan import bounding_box
+from ..data.scan import bounding_box, likeliest
 
 # %% ../../nbs/evaluation/02_inference.ipynb #4225b3c2
 @torch.no_grad()
@@ -62,7 +62,7 @@ def clean(
 ) -> np.ndarray:
     """Return probabilities smoothed across slices, with stray islands given to the background."""
     result = ndimage.gaussian_filter(probabilities, (0, smoothing_mm / spacing[0], 0, 0), mode="nearest")
-    labels = result.argmax(0)
+    labels = likeliest(result)
     for label, (prior, allowed) in enumerate(zip(priors, plausible_slices(labels, priors, spacing)), 1):
         if prior.single:
             stray = np.ones(labels.shape, bool)
@@ -79,7 +79,7 @@ def clean(
 # %% ../../nbs/evaluation/02_inference.ipynb #da37e753
 def doubt(raw: np.ndarray, cleaned: np.ndarray, priors: Sequence[Prior]) -> float:
     """Return 0 for a prediction that was sure and needed no cleaning, and up to 1."""
-    labels = cleaned.argmax(0)
+    labels = likeliest(cleaned)
     near = (bounding_box(labels, margin=2) or np.s_[:,])[
         0
     ]  # slices far from every structure say nothing about them

@@ -201,19 +201,23 @@ class BiUDA(Method):
             terms["translated labels"] = self.segmentation_loss(on_translated, source.labels[:count])
         return terms
 
-    def stages(self) -> list[Stage]:
-        settings, schedule = self.settings, polynomial(self.settings.decay_power)
-        segmenting = self.segmenter_optimiser(self.segmenter)
-        generating = adam([self.pattern_encoders, self.generator], settings.generator_rate, schedule)
-        judging = adam([self.discriminators], settings.discriminator_rate, schedule)
-        count = max(1, round(settings.translated_share * settings.batch_size))
-        weights = {
+    def weights(self) -> dict[str, float]:
+        """Return the weight of each loss term."""
+        settings = self.settings
+        return {
             "consistency": settings.consistency_weight,
             "reconstruction": settings.reconstruction_weight,
             "adversarial": settings.adversarial_weight,
             "source labels": settings.label_weight,
             "translated labels": settings.label_weight,
         }
+
+    def stages(self) -> list[Stage]:
+        settings, schedule = self.settings, polynomial(self.settings.decay_power)
+        segmenting = self.segmenter_optimiser(self.segmenter)
+        generating = adam([self.pattern_encoders, self.generator], settings.generator_rate, schedule)
+        judging = adam([self.discriminators], settings.discriminator_rate, schedule)
+        count = max(1, round(settings.translated_share * settings.batch_size))
 
         def step(index: int) -> Losses:
             source = self.task.source.draw(settings.batch_size)
@@ -223,7 +227,7 @@ class BiUDA(Method):
                 settings.label_consistency and index >= settings.label_consistency_start * settings.steps
             )
             terms = self.translation_losses(images) | self.label_losses(source, images, started)
-            minimise(weighted(terms, weights), segmenting, generating)
+            minimise(weighted(terms, self.weights()), segmenting, generating)
             return terms | {"discriminator": judged}
 
         return [

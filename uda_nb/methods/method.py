@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import jitter
-from ..data.slices import LabelledSlices, Task
+from ..data.slices import Batch, LabelledSlices, Task
 from ..losses.segmentation import SEGMENTATION_LOSSES
-from .optimisers import Optimiser, minimise, polynomial, trainable
+from .optimisers import Muon, Optimiser, minimise, polynomial, trainable
 from .settings import Presets, Settings
 from ..networks.architectures import build_segmenter
 from ..networks.segmenter import Architecture, ResNetSegmenter, Segmenter
@@ -108,7 +108,7 @@ class Method(nn.Module):
         if settings.optimiser == "sgd":
             inner = torch.optim.SGD(groups, momentum=settings.momentum, weight_decay=settings.weight_decay)
         else:
-            inner = torch.optim.AdamW(
+            inner = (Muon if settings.optimiser == "muon" else torch.optim.AdamW)(
                 groups, betas=(settings.momentum, 0.999), weight_decay=settings.weight_decay, fused=True
             )
         return Optimiser(inner, polynomial(settings.decay_power, settings.warm_up_steps))
@@ -122,12 +122,18 @@ class Method(nn.Module):
         steps = self.settings.source_steps
         return [self.supervised_stage(self.segmenter, self.task.source, steps)] if steps else []
 
-    def supervised_stage(self, segmenter: Segmenter, data: LabelledSlices, steps: int) -> Stage:
-        """Return a stage that trains a new `segmenter` on `data` and nothing else."""
+    def supervised_stage(
+        self,
+        segmenter: Segmenter,
+        data: LabelledSlices,
+        steps: int,
+        draw: Callable[[int], Batch] | None = None,
+    ) -> Stage:
+        """Return a stage that trains a new `segmenter` on `data` alone; `draw` may make the batches instead."""
         optimiser = self.segmenter_optimiser(segmenter, adapting=False)
 
         def step(_: int) -> Losses:
-            images, labels = data.draw(self.settings.batch_size)
+            images, labels = (draw or data.draw)(self.settings.batch_size)
             minimise(value := self.segmentation_loss(segmenter(self.jitter(images)), labels), optimiser)
             return {"segmentation": value}
 

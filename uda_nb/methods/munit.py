@@ -14,6 +14,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, l1_loss
 
+from ..data.augment import white_noise
 from ..losses.adversarial import discriminator_loss, fooling_loss
 from .method import Losses
 from .settings import Settings
@@ -127,9 +128,7 @@ class Munit(nn.Module):
         """Return the translation of the other domain's `content`."""
         images = self.coder(into).generate(content, styles)
         return (
-            torch.addcmul(images, self.coder(into).noise, torch.randn_like(images))
-            if self.add_noise
-            else images
+            torch.addcmul(images, self.coder(into).noise, white_noise(images)) if self.add_noise else images
         )
 
     def translate(self, images: Tensor, into: int) -> Tensor:

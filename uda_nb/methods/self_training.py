@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['solid_structures', 'SelfTrainingSettings', 'SelfTraining']
 
-# %% ../../nbs/methods/21_self_training.ipynb #8f3ffa72
+# %% ../../nbs/methods/21_self_training.ipynb #88618f3a
+from functools import partial
+
 import numpy as np
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -14,10 +16,11 @@ from torch import Tensor
 from ..data.preprocess import TISSUE
 from ..data.slices import Batch, LabelledSlices, Task
 from ..evaluation.inference import clean, predict_slices
+from ..evaluation.refinement import refine
 from .method import Losses, Pictures, Stage
-from .optimisers import minimise
+from .optimisers import minimise, polynomial
 from .pseudo_labels import PseudoLabels, confident_labels
-from .randomized import FULL_SIZE, Randomized, RandomizedSettings, random_curves
+from .randomized import COMPACT_SIZE, FULL_SIZE, Randomized, RandomizedSettings, random_curves
 from .settings import Share
 from ..networks.blocks import frozen, resize
 
@@ -35,10 +38,12 @@ def solid_structures(source: LabelledSlices, classes: int) -> np.ndarray:
 
 # %% ../../nbs/methods/21_self_training.ipynb #8826a062
 class SelfTrainingSettings(RandomizedSettings):
-    rounds: PositiveInt = 3  # each of `steps` steps
+    rounds: PositiveInt = 5  # each of `steps` steps
+    refine: bool = True  # pseudo-labels, by their scan's intensities
+    background_weight: PositiveFloat = 0.6  # in the first pseudo-labels; each round takes the square root
     threshold: Share = 0.0
     zooms: tuple[PositiveFloat, ...] = (1.0, 1.25)  # at which pseudo-labels are predicted
-    target_share: Share = 0.625  # of a batch
+    target_share: Share = 0.5  # of a batch
     target_curves: Share = 0.5  # of the target's images, passed through a random curve
 
 
@@ -49,8 +54,9 @@ class SelfTraining(Randomized):
     settings_class = SelfTrainingSettings
     takes_target_labels = True
     presets = {
-        "paper": FULL_SIZE | {"source_steps": 20_000, "steps": 4000, "adaptation_rate": 0.5},
-        "compact": {"source_steps": 1500, "steps": 350, "zoom": 0.25, "adaptation_rate": 0.5},
+        "paper": FULL_SIZE | {"source_steps": 20_000, "steps": 2400, "adaptation_rate": 0.5},
+        "compact": COMPACT_SIZE
+        | {"source_steps": COMPACT_SIZE["steps"], "steps": 400, "adaptation_rate": 0.5},
     }
 
     def __init__(self, task: Task, settings: SelfTrainingSettings) -> None:
@@ -66,21 +72,29 @@ class SelfTraining(Randomized):
             total = total + self.segmenter.classify(self.segmenter.encode(zoomed), size).softmax(1)
         return (total / len(self.settings.zooms)).log()
 
-    def label_volume(self, images: np.ndarray, spacing: np.ndarray) -> np.ndarray:
+    def label_volume(self, images: np.ndarray, spacing: np.ndarray, rounds_done: int = 0) -> np.ndarray:
+        """Return one target volume's pseudo-labels."""
+        settings = self.settings
         with frozen(self.segmenter):
             probabilities = predict_slices(self.look, images, self.task.target.device)
         air = images.max(1) < _AIR
         for label in np.flatnonzero(self.solid) + 1:
             probabilities[0] += probabilities[label] * air
             probabilities[label] *= ~air
-        return confident_labels(
-            clean(probabilities, self.task.priors, spacing, self.settings.smoothing_mm),
-            self.settings.threshold,
-        )
+        probabilities[0] *= settings.background_weight**0.5**rounds_done
+        probabilities /= probabilities.sum(0)
+        about = self.task.priors, spacing, settings.smoothing_mm
+        cleaned = refine(probabilities, images, *about) if settings.refine else clean(probabilities, *about)
+        return confident_labels(cleaned, settings.threshold)
 
-    def round_stage(self, name: str) -> Stage:
+    def round_stage(self, rounds_done: int) -> Stage:
         settings, known = self.settings, self.task.labelled_target
         optimiser = self.segmenter_optimiser(self.segmenter)
+        # One decay runs through all the rounds. Each warms up, since its optimiser is new.
+        warming, decaying = polynomial(0, settings.warm_up_steps // 2), polynomial(settings.decay_power)
+        optimiser.schedule = lambda step, steps: (
+            warming(step, steps) * decaying(rounds_done * steps + step, settings.rounds * steps)
+        )
         pools = [
             pool
             for pool in (self.guesses.data(settings.foreground_share) if self.guesses else None, known)
@@ -93,24 +107,26 @@ class SelfTraining(Randomized):
         def step(_: int) -> Losses:
             target = Batch(*map(torch.cat, zip(*(pool.draw(size) for pool, size in zip(pools, counts)))))
             curved = torch.rand(count, 1, 1, 1, device=target.images.device) < settings.target_curves
-            images = self.jitter(
-                torch.where(curved, 2 * random_curves((target.images + 1) / 2) - 1, target.images)
-            )
+            images = torch.where(curved, 2 * random_curves((target.images + 1) / 2) - 1, target.images)
             source = self.draw_source(max(1, settings.batch_size - count))
-            logits = self.segmenter(torch.cat([source.images, images]))
+            logits = self.segmenter(self.jitter(torch.cat([source.images, images])))
             minimise(
                 loss := self.segmentation_loss(logits, torch.cat([source.labels, target.labels])), optimiser
             )
             return {"segmentation": loss}
 
-        return Stage(name, settings.steps, step, [optimiser])
+        return Stage(f"round {rounds_done + 1}", settings.steps, step, [optimiser])
 
     def stages(self) -> list[Stage]:
         stages = [self.randomized_stage(max(1, self.settings.source_steps))]
-        for number in range(1, self.settings.rounds + 1):
+        for done in range(self.settings.rounds):
             if self.guesses:
-                stages.append(self.guesses.stage(f"pseudo-labels {number}", self.label_volume))
-            stages.append(self.round_stage(f"round {number}"))
+                stages.append(
+                    self.guesses.stage(
+                        f"pseudo-labels {done + 1}", partial(self.label_volume, rounds_done=done)
+                    )
+                )
+            stages.append(self.round_stage(done))
         return stages
 
     def pictures(self) -> Pictures:

@@ -68,7 +68,7 @@ class Settings(BaseModel):
     steps: PositiveInt = 30_000
     loss: Literal["cross_entropy_dice", "cross_entropy", "foreground_dice"] = "cross_entropy_dice"
     batch_size: PositiveInt = 8
-    optimiser: Literal["sgd", "adam"] = "sgd"
+    optimiser: Literal["sgd", "adam", "muon"] = "sgd"
     rate: PositiveFloat = 2.5e-4
     head_factor: PositiveFloat = 10.0  # on the rate of layers that ImageNet did not train
     momentum: Share = 0.9

@@ -9,14 +9,14 @@ __all__ = ['doubling', 'with_small_weights', 'Translator', 'Pool']
 import torch
 from torch import Tensor, nn
 
-from .blocks import Residual, conv
+from .blocks import InstanceNorm, Residual, conv
 from .generators import upsampler
 
 # %% ../../nbs/networks/13_translators.ipynb #29e36e1d
 def doubling(inputs: int, outputs: int, kernel: int = 3) -> nn.Sequential:
     """Return a transposed convolution that doubles the size, with instance normalisation and ReLU."""
     layer = nn.ConvTranspose2d(inputs, outputs, kernel, 2, 1, output_padding=kernel % 2, bias=False)
-    return nn.Sequential(layer, nn.GroupNorm(outputs, outputs, affine=False), nn.ReLU(inplace=True))
+    return nn.Sequential(layer, InstanceNorm(), nn.ReLU(inplace=True))
 
 
 def with_small_weights(network: nn.Module) -> nn.Module:

@@ -156,6 +156,7 @@ class Experiment:
             name: prepare_cases(cases, self.benchmark, self.preprocessing(domain), self.cache_dir)
             for name, (cases, domain) in groups.items()
         }
+        self._check_apart()
         self.fingerprint = digest(
             [[(case.subject, case.folder.name) for case in cases] for cases in self.prepared.values()]
         )
@@ -163,6 +164,16 @@ class Experiment:
         name = f"fold{config.fold}-{config.preset}-seed{self.settings.seed}-{key}"
         self.folder = config.out_dir / config.dataset / config.direction / config.method / name
         self.preparing_seconds = time.monotonic() - began
+
+    def _check_apart(self) -> None:
+        """Refuse a test scan that is also in training under another name."""
+        seen = {case.images[len(case.images) // 2].tobytes(): case for case in self.prepared["target"]}
+        for case, tested in zip(self.test_cases, self.prepared["test"]):
+            twin = seen.get(tested.images[len(tested.images) // 2].tobytes())
+            if twin and np.array_equal(twin.images, tested.images):
+                raise UserError(
+                    f"{case.files[0]}: this test scan is the same as training subject {twin.subject}; remove one"
+                )
 
     @property
     def dataset_title(self) -> str:
@@ -226,7 +237,10 @@ class Experiment:
         scores = self._score(model)
 
         seconds = self.preparing_seconds + sum(position.seconds.values()) + time.monotonic() - began
-        cost = {"minutes": round(seconds / 60, 2), "threads": machine["threads"], "peak_gb": peak_memory_gb()}
+        cost: dict[str, Any] = {"minutes": round(seconds / 60, 2), "core_minutes": None}
+        if position.core_seconds.keys() == position.seconds.keys():  # a checkpoint need not hold them
+            cost["core_minutes"] = round(sum(position.core_seconds.values()) / 60, 2)
+        cost |= {"threads": machine["threads"], "peak_gb": peak_memory_gb()}
         if self.test_cases:
             write_scores(
                 self.folder / "scores.csv",
@@ -268,6 +282,7 @@ class Experiment:
             structures=dict(zip(self.benchmark.codes or count(1), self.benchmark.structures)),
             priors=method.task.priors,
             smoothing_mm=self.settings.smoothing_mm,
+            refined=True,
         )
         return Model(segmenter, description)
 
@@ -278,6 +293,7 @@ class Experiment:
         }
         context = {
             "synthetic": bool(self.benchmark.simulate),
+            "refined": model.description.refined,
             "steps": settings.steps,
             "labelled_fraction": settings.labelled_fraction,
             "overrides": json.dumps(config.changes(), sort_keys=True),
@@ -295,9 +311,13 @@ class Experiment:
                 )
             mask = prediction.mask().onto(scan.grid)
             write_nifti(self.folder / "masks" / f"{case.subject}.nii.gz", mask.labels, mask.grid)
+            cropped, whole = (score_case(each, reference, structures) for each in (mask, model.predict(scan)))
             rows += [
-                identity | {"case": case.subject} | row | {"doubt": prediction.doubt}
-                for row in score_case(mask, reference, structures)
+                identity
+                | {"case": case.subject}
+                | row
+                | {"dice_uncropped": uncropped["dice"], "doubt": prediction.doubt}
+                for row, uncropped in zip(cropped, whole)
             ]
         precisions = dict(zip(structures.values(), map(average_precision, levels)))
         return pd.DataFrame(

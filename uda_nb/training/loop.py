@@ -53,6 +53,9 @@ class Position:
     step: int = 0
     seconds: dict[str, float] = field(default_factory=dict)  # per stage, wherever it was trained
     log: list[list[Any]] = field(default_factory=list)  # stage, step, kind, name, value
+    core_seconds: dict[str, float] = field(
+        default_factory=dict
+    )  # processor time, which other jobs do not inflate
 
 
 class Loop:
@@ -96,6 +99,7 @@ class Loop:
         log_every = min(max(1, stage.steps // 100), 50)
         watch_every = log_every * math.ceil(stage.steps / log_every / 6)
         counted = saved = time.monotonic()
+        worked = time.process_time()
         self.method.train()
         for done in range(position.step + 1, stage.steps + 1):
             for name, term in take_step(self.method, stage, done - 1).items():
@@ -111,7 +115,10 @@ class Loop:
                 position.log += [[stage.name, done, "volume", *item] for item in volumes.items()]
             now = time.monotonic()
             position.seconds[stage.name] = position.seconds.get(stage.name, 0) + now - counted
-            position.step, counted = done, now
+            position.core_seconds[stage.name] = (
+                position.core_seconds.get(stage.name, 0) + time.process_time() - worked
+            )
+            position.step, counted, worked = done, now, time.process_time()
             progress.update(done, losses)
             if not last and now - saved >= self.checkpoint_seconds:
                 self._save()
@@ -169,7 +176,11 @@ class Loop:
     def _share(self, stage: Stage, path: Path) -> None:
         assert stage.product is not None
         log = [entry for entry in self.position.log if entry[0] == stage.name and entry[2] == "loss"]
-        details = {"seconds": self.position.seconds[stage.name], "log": log}
+        details = {
+            "seconds": self.position.seconds[stage.name],
+            "core_seconds": self.position.core_seconds.get(stage.name, 0),
+            "log": log,
+        }
         save_tensors(path, stage.product.state_dict(), "stage", CHECKPOINT_FORMAT, details)
 
     def _adopt(self, stage: Stage, path: Path) -> None:
@@ -177,7 +188,10 @@ class Loop:
         weights, details = load_tensors(path, "stage", CHECKPOINT_FORMAT)
         stage.product.load_state_dict(weights)
         position = self.position
-        position.seconds[stage.name] = details["seconds"]
+        position.seconds[stage.name], position.core_seconds[stage.name] = (
+            details["seconds"],
+            details["core_seconds"],
+        )
         position.log = [entry for entry in position.log if entry[0] != stage.name] + details["log"]
         if self.monitor and stage.trains_result:
             volumes = self.monitor.volumes(self.method.result())

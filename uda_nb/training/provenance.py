@@ -27,6 +27,7 @@ _FOUNDATIONS = [
     "losses/*.py",
     "methods/method.py",
     "methods/optimisers.py",
+    "methods/randomized.py",
     "seeds.py",
 ]
 
