@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 READY := .venv/.installed
 
-.PHONY: install demo lab export lint test test-slow
+.PHONY: install demo lab figures bench export lint test test-slow test-slurm
 
 install: $(READY)
 
@@ -16,6 +16,13 @@ demo: $(READY)
 
 lab: $(READY)
 	.venv/bin/jupyter lab nbs/index.ipynb
+
+figures: $(READY)
+	.venv/bin/uda-nb figures figures/results figures
+
+bench: $(READY)
+	mkdir -p runs
+	.venv/bin/papermill nbs/benchmark.ipynb runs/benchmark.ipynb --log-output --no-progress-bar
 
 # Exporting never deletes the module of a removed notebook, so all are deleted first.
 export: $(READY)
@@ -36,3 +43,6 @@ test: lint
 
 test-slow: $(READY)
 	.venv/bin/pytest -m slow
+
+test-slurm: $(READY)
+	.venv/bin/pytest -m slurm

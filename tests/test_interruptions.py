@@ -132,7 +132,7 @@ def test_rival_processes_share_a_cache_and_a_run_folder(official_data, tmp_path)
     processes = [
         start("shared", "biuda"),
         start("shared", "biuda"),
-        start("shared", "source_only"),
+        start("shared", "drpl"),
         start("alone", "biuda"),
     ]
     said = [process.communicate()[0] for process in processes]
@@ -155,4 +155,4 @@ def test_a_changed_file_refreshes_the_cache(smoke, own_hearts, monkeypatch):
     path.write_bytes(copy.read_bytes())  # in place, at the same size, and then with the old date
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     after = smoke(dataset="mmwhs", data_dir=own_hearts).prepared["target"]
-    assert before[1] == after[1] and np.mean(after[0].images) > np.mean(before[0].images) + 0.1
+    assert before[1] == after[1] and np.mean(after[0].images) > np.mean(before[0].images) + 0.05

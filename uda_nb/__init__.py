@@ -11,6 +11,7 @@ _HOMES = {
     "load_model": "evaluation.model",
     "read_scan": "data.readers",
     "register": "methods.registry",
+    "sweep": "sweeps.sweep",
     "train": "training.experiment",
 }
 

@@ -84,5 +84,5 @@ def jitter(images: Tensor, strength: float) -> Tensor:
     gamma = (0.5 * strength * uniform(count, 1, 1, 1, device=device)).exp()
     bias = _stretch(0.2 * strength * torch.randn(count, 1, 3, 3, device=device), images.shape[2:])
     noise = 0.04 * strength * torch.rand(count, 1, 1, 1, device=device)
-    values = (((images.float() + 1) / 2).clamp(1e-4).log() * gamma + bias).exp()
-    return 2 * torch.addcmul(values, noise, white_noise(values)) - 1
+    values = (images.float() + 1).div_(2).clamp(1e-4).log().mul_(gamma).add_(bias).exp_()
+    return torch.addcmul(values, noise, white_noise(values)).mul_(2).sub_(1)

@@ -21,7 +21,9 @@ from .inference import clean
 _BINS = 64
 
 
-def weigh_by_intensity(probabilities: np.ndarray, labels: np.ndarray, images: np.ndarray) -> np.ndarray:
+def weigh_by_intensity(
+    probabilities: np.ndarray, labels: np.ndarray, images: np.ndarray, strength: float
+) -> np.ndarray:
     """Reweigh `probabilities` (classes, slices, rows, columns), given the guess `labels` and the prepared `images`."""
     bins = ((images.astype(np.float32) + 1) * (_BINS / 2)).clip(0, _BINS - 1).astype(np.uint8).swapaxes(0, 1)
     result = probabilities.copy()
@@ -31,7 +33,7 @@ def weigh_by_intensity(probabilities: np.ndarray, labels: np.ndarray, images: np
         if inside.any() and around.any():
             for channel in bins:
                 own, other = (_histogram(channel[region]) for region in (inside, around))
-                result[label] *= ((own / other) ** (1 / len(bins)))[channel]
+                result[label] *= ((own / other) ** (strength / len(bins)))[channel]
     return result / result.sum(0)
 
 
@@ -75,6 +77,7 @@ def refine(
     priors: Sequence[Prior],
     spacing: np.ndarray,
     smoothing_mm: float,
+    strength: float = 0.5,
 ) -> np.ndarray:
     """Return a network's `probabilities` for `images`, refined and cleaned."""
     result = clean(probabilities, priors, spacing, smoothing_mm)
@@ -82,7 +85,7 @@ def refine(
     if not (box := bounding_box(labels, margin=np.array([3, 12, 12]))):
         return result
     near = images[box[0], :, *box[1:]]
-    weighed = weigh_by_intensity(probabilities[:, *box], labels[box], near)
+    weighed = weigh_by_intensity(probabilities[:, *box], labels[box], near, strength)
     if any(prior.single for prior in priors):
         spread = spread_within_edges(weighed, near, spacing)
         before, after = (

@@ -29,9 +29,10 @@ def show_slices(
     """Draw rows of panels, each `inches` wide, showing each image's first channel."""
     height, width = rows[0][0][1].shape[-2:]
     columns = max(map(len, rows))
+    heading = 0.25 + 0.12 * rows[0][0][0].count("\n")
     size = (
         columns * inches,
-        len(rows) * (inches * height / width + 0.25) + 0.3 * (bool(title) + bool(structures)),
+        len(rows) * (inches * height / width + heading) + 0.3 * (bool(title) + bool(structures)),
     )
     figure, grid = plt.subplots(len(rows), columns, figsize=size, squeeze=False, layout="constrained")
     for axes in grid.flat:
@@ -41,7 +42,7 @@ def show_slices(
         for axes, (name, image, labels) in zip(row_axes, row):
             picture = np.asarray(image[0]).astype(np.float32)
             axes.imshow(picture, cmap="gray", vmin=-1, vmax=1, interpolation="nearest")
-            axes.set_title(name, fontsize=9, parse_math=False)
+            axes.set_title(name, fontsize=min(9, plt.rcParams["font.size"]), parse_math=False)
             for label, colour in enumerate(colours, 1):
                 if labels is not None and (inside := np.asarray(labels) == label).any():
                     axes.contour(inside, [0.5], colors=colour, linewidths=1)

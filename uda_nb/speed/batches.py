@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..data.augment import Augmentation, jitter
 from ..data.slices import LabelledSlices, Slices, Volumes
+from ..devices import prepare_for_training
 from .timing import Comparison, fastest
 
 # %% ../../nbs/speed/05_batches.ipynb #5200e87d
@@ -99,6 +100,7 @@ def compare_batches(images: np.ndarray, labels: np.ndarray, side: int, count: in
         next(stream)  # workers start
         return fastest(lambda: sum(1 for _ in islice(stream, count)), 2)
 
+    prepare_for_training(torch.device("cpu"))  # as in training; the peers gain from it too
     theirs = {
         (name, workers): seconds(make(images, labels, side, workers))
         for name, make in {"MONAI": monai_batches, "TorchIO": torchio_batches}.items()

@@ -33,7 +33,7 @@ from ..evaluation.metrics import dice, score_case
 from ..evaluation.model import Description, Model
 from ..evaluation.precision import LEVELS, average_precision, count_levels
 from ..evaluation.scores import write_scores
-from ..files import atomic, digest, write_json
+from ..files import atomic, digest, remove_scratch, write_json
 from ..methods.method import Method
 from ..methods.registry import METHODS, check_suits
 from ..methods.settings import Settings
@@ -215,7 +215,8 @@ class Experiment:
             self.folder.mkdir(parents=True, exist_ok=True)
             try:
                 with FileLock(self.folder / ".lock", timeout=0):
-                    self._finish()
+                    if not run.complete:  # another process may just have ended
+                        self._finish()
             except Timeout:
                 raise UserError(f"{self.folder}: another process is training this run") from None
         for warning in run.summary["warnings"]:
@@ -223,8 +224,8 @@ class Experiment:
         return run
 
     def _finish(self) -> None:
-        for litter in self.folder.rglob(".*.*"):  # scratch files of a process that was killed
-            litter.unlink()
+        for folder in (self.folder, self.folder / "masks"):
+            remove_scratch(folder)
         machine = environment(torch.device(self.config.device))
         write_json(self.folder / "config.json", self._record() | machine)
         position = self.loop.run()

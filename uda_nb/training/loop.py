@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..devices import autocast, prepare_for_training
 from ..errors import UserError, reading
-from ..files import digest
+from ..files import digest, remove_scratch
 from ..methods.method import Losses, Method, Stage
 from ..seeds import seed_with
 from ..tensors import load_tensors, save_tensors
@@ -76,7 +76,7 @@ class Loop:
         prepare_for_training(self.method.task.target.device)
         while self.position.stage < len(self.stages):
             stage = self.stages[self.position.stage]
-            shared = self._shared_file(stage)
+            shared = self.shared_file(stage)
             with FileLock(shared.with_suffix(".lock")) if shared else nullcontext():
                 if shared and shared.exists():
                     self._adopt(stage, shared)
@@ -166,7 +166,8 @@ class Loop:
             for prefix, optimiser in self._optimisers().items():
                 optimiser.restore(part(prefix))
 
-    def _shared_file(self, stage: Stage) -> Path | None:
+    def shared_file(self, stage: Stage) -> Path | None:
+        """Return where runs keep the product of `stage`, if they share it."""
         if self.shared_dir is None or stage.product is None:
             return None
         self.shared_dir.mkdir(parents=True, exist_ok=True)
@@ -181,6 +182,7 @@ class Loop:
             "core_seconds": self.position.core_seconds.get(stage.name, 0),
             "log": log,
         }
+        remove_scratch(path.parent, path.name)
         save_tensors(path, stage.product.state_dict(), "stage", CHECKPOINT_FORMAT, details)
 
     def _adopt(self, stage: Stage, path: Path) -> None:
