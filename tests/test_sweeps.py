@@ -53,6 +53,7 @@ def test_a_sweep_keeps_notebooks_survives_a_failure_and_skips_what_is_done(out_d
     assert [job.folder for job in started] == [broken]
 
     # The same runs make a user's own figures, in which the rest is missing.
+    uda_nb.train(**SMALL, method="oracle", out_dir=out_dir)
     assert command("figures", out_dir).exit_code == 0
     drawn = out_dir / "figures" / "mmwhs-phantom-smoke"
     assert {"grid.png", "grid.pdf", "drops.png", "structures.tex"} <= {path.name for path in drawn.iterdir()}

@@ -6,7 +6,8 @@
 __all__ = ['app', 'Overrides', 'Axis', 'train', 'sweep', 'select', 'check', 'adapt', 'predict', 'score', 'demo', 'collect',
            'figures', 'table', 'main']
 
-# %% ../nbs/cli.ipynb #11e164d8
+# %% ../nbs/cli.ipynb #4d15671b
+import io
 import re
 import sys
 from pathlib import Path
@@ -279,6 +280,8 @@ def table(
 
 def main() -> None:
     """Run a command. What the user can put right is reported without a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal has arrows and accents
     try:
         app()
     except (UserError, OSError) as error:

@@ -15,8 +15,11 @@ from .files import digest
 
 # %% ../nbs/seeds.ipynb #c876a0f0
 def seed_with(*names: int | str) -> None:
-    """Seed torch on every device from `names`."""
-    torch.manual_seed(int(digest(names)[:15], 16))
+    """Seed torch on the CPU and any CUDA GPU from `names`."""
+    seed = int(digest(names)[:15], 16)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed spends milliseconds on absent devices
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(seed)
 
 
 @contextmanager

@@ -100,8 +100,18 @@ def _read_description(path: Path) -> tuple[dict[int, str], list[str]]:
             (key, value) if key.isdecimal() and not isinstance(value, int) else (value, key)
             for key, value in content.get("labels", {}).items()
         ]
+        for code, name in pairs:
+            if not isinstance(code, list) and not str(code).strip().removesuffix(".0").isdecimal():
+                raise ValueError(f"the label {name!r} has the code {code!r}, which is not a whole number")
+            if name == "ignore":
+                raise ValueError(
+                    "nnU-Net's 'ignore' label is not supported; use fully labelled scans, and remove the entry"
+                )
+        for key in channels:
+            if not key.isdecimal():
+                raise ValueError(f"the channel {key!r} should be a number, counted from 0")
         structures = {
-            int(code): str(name) for code, name in pairs if not isinstance(code, list) and int(code)
+            int(float(code)): str(name) for code, name in pairs if not isinstance(code, list) and float(code)
         }
         return dict(sorted(structures.items())), [str(channels[key]) for key in sorted(channels, key=int)]
 

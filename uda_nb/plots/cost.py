@@ -15,17 +15,14 @@ from .paper import BLUE, COLUMN, VERMILION, captioned, style
 from .results import Results, title_of
 
 # %% ../../nbs/plots/19_cost.ipynb #62573230
-def training_minutes(scores: pd.DataFrame) -> tuple[pd.Series, str]:
-    """Return each method's mean minutes per run, and which kind of minutes they are."""
-    on_cpu = (
-        "core_minutes" in scores
-        and scores["core_minutes"].notna().all()
-        and scores["device"].str.endswith("CPU").all()
-    )
-    column, name = ("core_minutes", "Core-minutes") if on_cpu else ("minutes", "Minutes")
-    return scores.drop_duplicates(["method", "direction", "fold", "seed"]).groupby("method")[
-        column
-    ].mean(), name
+def training_minutes(scores: pd.DataFrame) -> tuple[pd.Series, set[str], str]:
+    """Return each method's mean minutes per run, the methods for which that is only a bound, and the unit."""
+    runs = scores.drop_duplicates(["method", "direction", "fold", "seed"]).set_index("method")
+    if not runs["device"].str.endswith("CPU").all():
+        return runs["minutes"].groupby("method").mean(), set(), "Minutes"
+    recorded = runs.reindex(columns=["core_minutes"])["core_minutes"].astype(float)
+    minutes = recorded.where(recorded.notna(), (runs["minutes"] * runs["threads"]).to_numpy())
+    return minutes.groupby("method").mean(), set(runs.index[recorded.isna()]), "Core-minutes"
 
 
 @style()
@@ -36,7 +33,7 @@ def draw_cost(results: Results) -> Figure:
         100
         * shared.scores.pivot_table("dice", "method", "direction").mean(axis=1, skipna=False).sort_values()
     )
-    minutes, unit = training_minutes(shared.scores)
+    minutes, bounded, unit = training_minutes(shared.scores)
     missing, dice = list(dice.index[dice.isna()]), dice.dropna()
 
     figure, axes = plt.subplots(figsize=(1.25 * COLUMN, max(2.6, 0.9 + 0.16 * len(dice))))
@@ -49,7 +46,15 @@ def draw_cost(results: Results) -> Figure:
             if method in ("randomized", "self_training")
             else BLUE
         )
-        axes.plot(minutes[method], value, "o", color=colour, markersize=4, zorder=4)
+        axes.plot(
+            minutes[method],
+            value,
+            "o",
+            color=colour,
+            markerfacecolor="white" if method in bounded else colour,
+            markersize=4,
+            zorder=4,
+        )
         axes.annotate(
             title_of(method),
             (minutes[method], value),
@@ -59,7 +64,11 @@ def draw_cost(results: Results) -> Figure:
             color=colour,
             arrowprops=line,
         )
-    axes.set(xlabel=f"{unit} of training", ylabel="Dice × 100", xlim=(0, None))
+    axes.set(
+        xlabel=f"{unit} of training" + " (hollow: at most)" * bool(bounded),
+        ylabel="Dice × 100",
+        xlim=(0, None),
+    )
     directions = " and ".join(map(results.arrow, shared.directions))
     return captioned(
         figure,

@@ -24,7 +24,7 @@ from .published import draw_published
 from .results import Results, load_all
 from .spread import draw_spread
 from .structures import structure_table
-from .summary import self_training_table, summary_table
+from .summary import ablation_of_ours, summary_table
 from ..sweeps.plans import ABLATION_ROWS, BIUDA_ROWS, CHIOU_ROWS, HEADLINE_ROWS
 from ..training.config import resolve
 from ..training.run import newest_runs
@@ -39,7 +39,7 @@ def exhibits(
         return bool(set(own) & set(results.compare([*own, *others]).scores["method"]))
 
     frame = ["source_only", "oracle"]
-    if has(results.methods):
+    if len(results.methods) > 1 and has(results.methods):
         yield "all_methods", summary_table(results)
         yield "cost", draw_cost(results)
     if results.dataset.startswith("prostate"):
@@ -51,17 +51,19 @@ def exhibits(
         if runs and has(LESION_COLUMNS):
             yield "outlines", draw_grid(results, LESION_COLUMNS, runs, data_dir)
         return
-    if has(BIUDA_ROWS, [*frame, *ABLATION_ROWS]):
-        yield "published", draw_published(results)
-    if has(BIUDA_ROWS, frame):
-        yield "drops", draw_drops(results)
-        yield "structures", structure_table(results)
-    if has(ABLATION_ROWS[1:-1], [*frame, "biuda"]):
-        yield "ablation", ablation_table(results)
+    if "oracle" in results.methods:  # without it there is no drop
+        if has(BIUDA_ROWS, [*frame, *ABLATION_ROWS]):
+            yield "published", draw_published(results)
+        if has(BIUDA_ROWS, frame):
+            yield "drops", draw_drops(results)
+            yield "structures", structure_table(results)
+        if has(ABLATION_ROWS[1:-1], [*frame, "biuda"]):
+            yield "ablation", ablation_table(results)
     if has(["randomized", "self_training"], HEADLINE_ROWS):
         yield "headline", summary_table(results, HEADLINE_ROWS)
-        yield "self_training", self_training_table(results)
-    if has(HEADLINE_ROWS[1:-1], frame):
+        yield "ours", summary_table(results, ["randomized", "self_training"])
+        yield "our_ablation", ablation_of_ours(results)
+    if "source_only" in results.methods and has(HEADLINE_ROWS[1:], frame):
         yield "spread", draw_spread(results)
     if runs and has(GRID_COLUMNS):
         yield "grid", draw_grid(results, GRID_COLUMNS, runs, data_dir)

@@ -99,6 +99,7 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "^": r"\textasciicircum{}",
     "→": r"$\rightarrow$",
     "↓": r"$\downarrow$",
+    "≤": r"$\leq$",
     "×": r"$\times$",
     "✓": r"$\surd$",
     "–": "--",

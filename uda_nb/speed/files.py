@@ -44,7 +44,7 @@ def compare_preparing(cases: list[Case], folder: Path, name: str) -> list[Compar
     return [
         Comparison(f"Prepare {name}, cold", "MONAI `CacheDataset`", *cold, goal=2),
         Comparison(
-            f"Prepare {name}, warm", "MONAI `PersistentDataset`", *warm, goal=2, note="goal: under 1 s"
+            f"Prepare {name}, warm", "MONAI `PersistentDataset`", *warm, goal=None, note="goal: under 1 s"
         ),
     ]
 

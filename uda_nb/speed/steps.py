@@ -45,8 +45,9 @@ def network_share(step: Callable[[], object]) -> float:
     events = profiler.events()
     forwards = [event for event in events if event.name == "network"]
     numbers = {child.sequence_nr for event in forwards for child in event.cpu_children} - {-1}
+    nodes = [event for event in events if "evaluate_function" in event.name]
     backwards = [
-        event for event in events if "evaluate_function" in event.name and event.sequence_nr in numbers
+        node for node in nodes if node.sequence_nr in numbers or node.name.endswith("AccumulateGrad")
     ]
     return sum(event.cpu_time_total for event in forwards + backwards) / next(
         event.cpu_time_total for event in events if event.name == "step"

@@ -22,7 +22,7 @@ class Comparison:
     peer: str
     seconds: float
     peer_seconds: float
-    goal: float  # the ratio aimed at
+    goal: float | None  # the ratio aimed at
     note: str = ""
 
     def row(self) -> dict[str, str]:
@@ -33,7 +33,7 @@ class Comparison:
             "Theirs": f"{self.peer_seconds:.3g} s",
             "Ours": f"{self.seconds:.3g} s",
             "Ratio": f"{self.peer_seconds / self.seconds:.1f}×",
-            "Goal": f"{self.goal:g}×",
+            "Goal": f"{self.goal:g}×" if self.goal else "",
             "Note": self.note,
         }
 

@@ -44,9 +44,11 @@ CHIOU_ROWS = (
 HEADLINE_ROWS = ("source_only", "biuda", "randomized", "self_training", "oracle")
 OTHER_ROWS = ("advent", "cyclegan", "pnp_adanet", "semantic_consistency")
 LABELLED_SHARES = (0.1, 0.25, 0.5)
-OUR_ABLATION: dict[str, dict[str, Any]] = {
-    "Pseudo-labels not refined": {"refine": False},
-    "AdamW for Muon": {"optimiser": "adam"},
+OUR_ABLATION: dict[str, tuple[str, dict[str, Any]]] = {
+    "Self-training": ("self_training", {}),
+    "Pseudo-labels not refined": ("self_training", {"refine": False}),
+    "No rounds": ("randomized", {}),
+    "No rounds, and AdamW for Muon": ("randomized", {"optimiser": "adam"}),
 }
 
 SWEEPS = {
@@ -62,8 +64,9 @@ SWEEPS = {
     ),
     "headline": Grid(HEADLINE_ROWS),
     "other_baselines": Grid(OTHER_ROWS),
-    "self_training_ablation": Grid(
-        ("self_training",), variants=[{}, *({"overrides": changes} for changes in OUR_ABLATION.values())]
+    "our_ablation": Grid(
+        ("self_training",),
+        variants=[{"method": method, "overrides": changes} for method, changes in OUR_ABLATION.values()],
     ),
 }
 
