@@ -14,6 +14,7 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import interpolate
+from torch.optim.swa_utils import update_bn
 
 from ..data.preprocess import TISSUE
 from ..data.slices import Batch, LabelledSlices, Task
@@ -55,6 +56,7 @@ def patchwork(batch: Batch, share: float) -> Batch:
 class SelfTrainingSettings(RandomizedSettings):
     rounds: PositiveInt = 6  # each of `steps` steps
     refine: bool = True  # pseudo-labels, by their scan's intensities
+    target_statistics: bool = True  # in batch normalisation, whenever the network predicts
     background_weight: PositiveFloat = 0.6  # in the first pseudo-labels; each round takes the square root
     threshold: Share = 0.0
     zooms: tuple[PositiveFloat, ...] = (1.0, 1.25)  # at which pseudo-labels are predicted
@@ -108,6 +110,17 @@ class SelfTraining(Randomized):
         )
         return confident_labels(cleaned, settings.threshold)
 
+    def settle_statistics(self) -> None:
+        """Give batch normalisation the mean statistics of plain target slices."""
+        if self.settings.target_statistics:
+            pool = (
+                self.guesses.data(self.settings.foreground_share)
+                if self.guesses
+                else self.task.labelled_target
+            )
+            assert pool is not None
+            update_bn((pool.draw(8).images for _ in range(20)), self.segmenter)
+
     def round_stage(self, rounds_done: int) -> Stage:
         settings, known = self.settings, self.task.labelled_target
         optimiser = self.segmenter_optimiser(self.segmenter)
@@ -143,11 +156,16 @@ class SelfTraining(Randomized):
             if self.guesses:
                 stages.append(
                     self.guesses.stage(
-                        f"pseudo-labels {done + 1}", partial(self.label_volume, rounds_done=done)
+                        f"pseudo-labels {done + 1}",
+                        partial(self.label_volume, rounds_done=done),
+                        self.settle_statistics,
                     )
                 )
             stages.append(self.round_stage(done))
-        return stages
+        return [
+            *stages,
+            Stage("target statistics", 1, lambda _: {}, [], self.settle_statistics, trains_result=False),
+        ]
 
     def pictures(self) -> Pictures:
         guessed = (

@@ -46,5 +46,5 @@ class Progress:
             left = (now - self.began) / (done - self.start) * (self.steps - done)
             timing = f"{duration(left)} left" if done < self.steps else f"took {duration(now - self.began)}"
             terms = ", ".join(f"{name} {value:.3f}" for name, value in losses.items())
-            report(f"{self.title} {done}/{self.steps}, {timing}: {terms}")
+            report(f"{self.title} {done}/{self.steps}, {timing}" + f": {terms}" * bool(terms))
             self.shown_at, self.shown_step = now, done
