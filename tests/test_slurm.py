@@ -78,7 +78,12 @@ def cluster(monkeypatch):
             daemon = stack.enter_context(subprocess.Popen(words))
             stack.callback(daemon.terminate)
 
-        files = {"socket": "munge.socket", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "munge.seed"}
+        files = {
+            "socket": "munge.socket",
+            "key-file": "munge.key",
+            "pid-file": "munge.pid",
+            "seed-file": "munge.seed",
+        }
         start("munged", "--foreground", *(f"--{option}={folder / name}" for option, name in files.items()))
         wait_until((folder / "munge.socket").exists, 20)
         start("slurmctld", "-D")
@@ -90,15 +95,31 @@ def cluster(monkeypatch):
 
 
 def test_a_pre_empted_sweep_resumes_to_the_same_weights(cluster, out_dir, tmp_path):
-    words = ["--dataset=mmwhs-phantom", "--method=source_only", "--direction=forward", "--fold=0", "--preset=smoke"]
-    command = [Path(sys.executable).with_name("uda-nb"), "sweep", *words, "--overrides=steps=7000", "--device=cpu"]
+    words = [
+        "--dataset=mmwhs-phantom",
+        "--method=source_only",
+        "--direction=forward",
+        "--fold=0",
+        "--preset=smoke",
+    ]
+    command = [
+        Path(sys.executable).with_name("uda-nb"),
+        "sweep",
+        *words,
+        "--overrides=steps=7000",
+        "--device=cpu",
+    ]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     on_cluster = [*command, f"--out-dir={out_dir}", "--slurm=partition=patient, cpus_per_task=1, mem=2G"]
     with subprocess.Popen(on_cluster, env=environment) as watcher:
         try:
-            wait_until(lambda: watcher.poll() is not None or any(out_dir.glob("*/*/*/*/checkpoint.safetensors")))
+            wait_until(
+                lambda: watcher.poll() is not None or any(out_dir.glob("*/*/*/*/checkpoint.safetensors"))
+            )
             assert not find_runs(out_dir), "the run is too short to be interrupted"
-            subprocess.run(["sbatch", "--wait", "-p", "urgent", "-c", "2", "-o", os.devnull, "--wrap=true"], check=True)
+            subprocess.run(
+                ["sbatch", "--wait", "-p", "urgent", "-c", "2", "-o", os.devnull, "--wrap=true"], check=True
+            )
             ask("scontrol", "update", f"JobId={ask('squeue', '--noheader', '--format=%i')}", "StartTime=now")
             assert watcher.wait(900) == 0
         finally:

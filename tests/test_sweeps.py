@@ -39,13 +39,17 @@ def test_a_sweep_keeps_notebooks_survives_a_failure_and_skips_what_is_done(out_d
 
     result = command("sweep", **options)
     assert isinstance(result.exception, UserError)
-    assert "1 of 3 runs failed:\n- drpl on" in str(result.exception) and "checkpoint.safetensors: cannot be read" in str(result.exception)
+    assert "1 of 3 runs failed:\n- drpl on" in str(
+        result.exception
+    ) and "checkpoint.safetensors: cannot be read" in str(result.exception)
     runs = find_runs(out_dir)
     assert {run.config["parameters"]["method"] for run in runs} == {"source_only", "biuda"}
     assert sum("taken from an earlier run" in (run.folder / "train.log").read_text() for run in runs) == 1
     for run in runs:
         cells = nbformat.read(run.folder / "train.ipynb", 4).cells
-        assert any("image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", []))
+        assert any(
+            "image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", [])
+        )
 
     started = []
     monkeypatch.setattr(sweeping, "run_locally", lambda jobs, _: started.extend(jobs) or [])
@@ -58,11 +62,21 @@ def test_a_sweep_keeps_notebooks_survives_a_failure_and_skips_what_is_done(out_d
     drawn = out_dir / "figures" / "mmwhs-phantom-smoke"
     assert {"grid.png", "grid.pdf", "drops.png", "structures.tex"} <= {path.name for path in drawn.iterdir()}
     table = (drawn / "structures.md").read_text()
-    assert table.startswith("mmwhs-phantom (synthetic), preset smoke (reduced budget), fold 0") and "| SIFA | missing |" in table
+    assert (
+        table.startswith("mmwhs-phantom (synthetic), preset smoke (reduced budget), fold 0")
+        and "| SIFA | missing |" in table
+    )
 
 
 def test_a_dry_run_trains_nothing_and_missing_scans_are_reported_once(out_dir, tmp_path):
-    result = command("sweep", "biuda_table3", "--dry-run", **SMALL | {"dataset": "mmwhs, mmwhs-phantom"}, out_dir=out_dir, data_dir=tmp_path)
+    result = command(
+        "sweep",
+        "biuda_table3",
+        "--dry-run",
+        **SMALL | {"dataset": "mmwhs, mmwhs-phantom"},
+        out_dir=out_dir,
+        data_dir=tmp_path,
+    )
     assert result.output.count("waiting") == 6 and "6 to run: about" in result.output
     assert "and 5 more" in str(result.exception) and str(result.exception).count("no MR or CT scans") == 1
     assert not list(out_dir.rglob("*.safetensors"))

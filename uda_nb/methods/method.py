@@ -8,6 +8,7 @@ __all__ = ['Losses', 'Pictures', 'Stage', 'weighted', 'Method']
 # %% ../../nbs/methods/03_method.ipynb #5e1d295a
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from ..data.augment import jitter
 from ..data.slices import Batch, LabelledSlices, Task
+from ..devices import step_type
 from ..losses.segmentation import SEGMENTATION_LOSSES
 from .optimisers import Muon, Optimiser, minimise, polynomial, trainable
 from .settings import Presets, Settings
@@ -108,7 +110,8 @@ class Method(nn.Module):
         if settings.optimiser == "sgd":
             inner = torch.optim.SGD(groups, momentum=settings.momentum, weight_decay=settings.weight_decay)
         else:
-            inner = (Muon if settings.optimiser == "muon" else torch.optim.AdamW)(
+            muon = partial(Muon, dtype=step_type(self.task.target.device, settings.precision))
+            inner = (muon if settings.optimiser == "muon" else torch.optim.AdamW)(
                 groups, betas=(settings.momentum, 0.999), weight_decay=settings.weight_decay, fused=True
             )
         return Optimiser(inner, polynomial(settings.decay_power, settings.warm_up_steps))

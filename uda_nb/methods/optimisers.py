@@ -85,16 +85,22 @@ def minimise(loss: Tensor, *optimisers: Optimiser) -> None:
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Return `matrix` with its singular values moved to about 1."""
     matrix = matrix / (matrix.norm() + 1e-12)
-    gram, factors = matrix @ matrix.T, []
-    for left in reversed(range(4)):
-        factors.append(factor := torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315))
-        factor.diagonal().add_(3.4445)
-        gram = factor @ gram @ factor if left else gram
-    return reduce(torch.matmul, [*factors[::-1], matrix])
+    for iterations in [2, 2] if matrix.dtype == torch.bfloat16 else [4]:
+        gram, factors = matrix @ matrix.T, []
+        for left in reversed(range(iterations)):
+            factors.append(factor := torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315))
+            factor.diagonal().add_(3.4445)
+            gram = factor @ gram @ factor if left else gram
+        matrix = reduce(torch.matmul, [*factors[::-1], matrix])
+    return matrix
 
 # %% ../../nbs/methods/02_optimisers.ipynb #013d2042
 class Muon(torch.optim.AdamW):
     """Muon for 3×3 kernels, at ten times the rate, and AdamW for all other parameters."""
+
+    def __init__(self, *arguments: Any, dtype: torch.dtype = torch.float32, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.dtype = dtype  # in which to orthogonalise
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -106,7 +112,9 @@ class Muon(torch.optim.AdamW):
                 if not state:  # AdamW expects a step count in every state that it loads
                     state.update(step=kernel.new_zeros(()), momentum=torch.zeros_like(kernel))
                 ahead = kernel.grad.lerp_(state["momentum"].lerp_(kernel.grad, 1 - kept), kept).movedim(1, -1)
-                change = orthogonalise(ahead.flatten(1)).view(ahead.shape).movedim(-1, 1)
+                change = (
+                    orthogonalise(ahead.flatten(1).to(self.dtype)).float().view(ahead.shape).movedim(-1, 1)
+                )
                 kernel.addcmul_(change, kernel.norm(), value=-10 * group["lr"] / len(kernel) ** 0.5)
                 kernel.grad = None
         return super().step(closure)

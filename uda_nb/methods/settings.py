@@ -75,7 +75,7 @@ class Settings(BaseModel):
     weight_decay: NonNegativeFloat = 5e-4
     warm_up_steps: NonNegativeInt = 0
     decay_power: NonNegativeFloat = 0.9  # 0 keeps the rate constant
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # bfloat16 on GPUs that have it
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # bfloat16 where the hardware has it
 
     # Methods that adapt
     source_steps: NonNegativeInt = 0  # on the source alone, ahead of `steps`

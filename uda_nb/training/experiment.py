@@ -226,7 +226,7 @@ class Experiment:
     def _finish(self) -> None:
         for folder in (self.folder, self.folder / "masks"):
             remove_scratch(folder)
-        machine = environment(torch.device(self.config.device))
+        machine = environment(torch.device(self.config.device), self.settings.precision)
         write_json(self.folder / "config.json", self._record() | machine)
         position = self.loop.run()
         began = time.monotonic()

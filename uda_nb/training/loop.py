@@ -18,7 +18,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from ..devices import autocast, prepare_for_training
+from ..devices import autocast, prepare_for_training, step_type
 from ..errors import UserError, reading
 from ..files import digest, remove_scratch
 from ..methods.method import Losses, Method, Stage
@@ -171,7 +171,9 @@ class Loop:
         if self.shared_dir is None or stage.product is None:
             return None
         self.shared_dir.mkdir(parents=True, exist_ok=True)
-        key = digest([stage.name, stage.key, self.method.task.target.device.type, code_digest(stage.step)])
+        device = self.method.task.target.device
+        hardware = [device.type, str(step_type(device, self.method.settings.precision))]
+        key = digest([stage.name, stage.key, hardware, code_digest(stage.step)])
         return self.shared_dir / f"{key}.safetensors"
 
     def _share(self, stage: Stage, path: Path) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from ..devices import step_type
 from ..files import digest, digest_files
 
 # %% ../../nbs/training/05_provenance.ipynb #294f3bf5
@@ -38,7 +39,7 @@ def code_digest(step: Callable[..., Any]) -> str:
     return digest([digest_files(files), inspect.findsource(step)[0], torch.__version__])
 
 # %% ../../nbs/training/05_provenance.ipynb #175ec757
-def environment(device: torch.device) -> dict[str, Any]:
+def environment(device: torch.device, precision: str = "auto") -> dict[str, Any]:
     """Describe the software and hardware in use."""
     commit = None
     if (_PACKAGE.parent / ".git").exists():
@@ -52,6 +53,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         if device.type == "cuda"
         else f"{platform.machine()} CPU",
         "threads": torch.get_num_threads(),
+        "precision": str(step_type(device, precision)).removeprefix("torch."),
     }
 
 
