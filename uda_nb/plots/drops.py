@@ -26,7 +26,7 @@ def draw_drops(results: Results) -> Figure:
     figure, axes = plt.subplots(figsize=(COLUMN, 3.3))
     for offset, bars, (direction, colour) in zip((-0.19, 0.19), values, DIRECTION_COLOURS.items()):
         axes.barh(np.arange(len(methods)) + offset, bars, 0.36, color=colour, label=results.arrow(direction))
-        for row in np.flatnonzero(np.isnan(bars)):
+        for row in np.flatnonzero(np.isnan(bars)).tolist():
             mark_missing(axes, row + offset)
     for row, pair in enumerate(values.T):
         if np.isfinite(pair).all():

@@ -49,7 +49,6 @@ def draw_framework() -> Figure:
     axes.set(xlim=(0, 10.05), ylim=(0.1, 4.7))
     axes.set_axis_off()
     for text, kind, (x, y), (width, height) in _NODES.values():
-        colours = {"facecolor": to_rgba(_COLOURS[kind], 0.18), "edgecolor": _COLOURS[kind]}
         axes.add_patch(
             FancyBboxPatch(
                 (x - width / 2, y - height / 2),
@@ -57,7 +56,8 @@ def draw_framework() -> Figure:
                 height,
                 "round,pad=0,rounding_size=0.08",
                 linewidth=0.8,
-                **colours,
+                facecolor=to_rgba(_COLOURS[kind], 0.18),
+                edgecolor=_COLOURS[kind],
             )
         )
         axes.text(x, y, text, ha="center", va="center", fontsize=7.5)

@@ -61,9 +61,11 @@ def _row(
         "canvas": [2 * size for size in settings["canvas"]],
     }
     preprocessing = Preprocessing(channels=benchmark.domains[side].channels, plane=benchmark.plane, **sizes)
-    window = [slice(whole - part, whole + part) for whole, part in zip(settings["canvas"], settings["crop"])]
+    rows, columns = (
+        slice(whole - part, whole + part) for whole, part in zip(settings["canvas"], settings["crop"])
+    )
     image, truth, *predicted = (
-        view[..., *window] for view in telling_view(benchmark, case, preprocessing, run_of.values())
+        view[..., rows, columns] for view in telling_view(benchmark, case, preprocessing, run_of.values())
     )
     image, labels_of = (
         image[[len(image) // 2]],

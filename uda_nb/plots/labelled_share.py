@@ -24,7 +24,7 @@ def draw_labelled_share(results: Results) -> Figure:
         json.loads(changes).get("labelled_fraction") for changes in results.scores["overrides"].unique()
     }
     shares = sorted({*LABELLED_SHARES, *stored} - {None, 0, 1})
-    lines = {
+    lines: dict[str, tuple[dict[float, tuple[str, dict[str, float]]], str, str, str]] = {
         "Semantic consistency": (
             {0: ("semantic_consistency", {}), 1: ("oracle_synth", {})},
             "semantic_consistency",

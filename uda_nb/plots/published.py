@@ -35,7 +35,7 @@ def draw_published(results: Results) -> Figure:
             axes.barh(range(len(values)), values, 0.7, color=colour), fmt="%.1f", padding=2, fontsize=7
         )
         axes.set(title=name, xlabel="Dice × 100", xlim=(0, 115), xticks=[0, 50, 100])
-        for row in np.flatnonzero(values.isna()):
+        for row in np.flatnonzero(values.isna()).tolist():
             mark_missing(axes, row)
     grid[0].set_yticks(range(len(published)), map(title_of, published.index))
     grid[0].set_ylim(len(published) - 0.5, -0.5)

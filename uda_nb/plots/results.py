@@ -147,7 +147,8 @@ def load_all(folder: Path | str) -> list[Results]:
             f"{folder}: holds neither finished runs nor the score files that `uda-nb collect` writes"
         )
     return [
-        Results(*map(str, key), scores) for key, scores in read_scores(files).groupby(["dataset", "preset"])
+        Results(str(dataset), str(preset), scores)
+        for (dataset, preset), scores in read_scores(files).groupby(["dataset", "preset"])
     ]
 
 

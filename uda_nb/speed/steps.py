@@ -15,7 +15,7 @@ from torch import nn
 from torch.profiler import profile, record_function
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..devices import prepare_for_training
+from ..devices import autocast, prepare_for_training
 from ..methods.biuda import BiUDA
 from ..methods.method import Method
 from ..methods.semantic_consistency import SemanticConsistency
@@ -54,9 +54,12 @@ def network_share(step: Callable[[], object]) -> float:
     )
 
 # %% ../../nbs/speed/08_steps.ipynb #76b4d4aa
+_CPU = torch.device("cpu")
+
+
 def compare_step(method: Method, name: str, repeats: int = 5) -> Comparison:
     """Time the step of BiUDA or of MUNIT's translator beside its plain twin."""
-    prepare_for_training(torch.device("cpu"))
+    prepare_for_training(_CPU)
     assert isinstance(method, BiUDA | SemanticConsistency)
     plain, stage = (
         (PlainBiUDA(method), method.stages()[-1])
@@ -65,6 +68,8 @@ def compare_step(method: Method, name: str, repeats: int = 5) -> Comparison:
     )
     ours = partial(take_step, method, stage, stage.steps - 1)
     seconds, peer_seconds = fastest(ours, repeats + 1), fastest(plain, repeats + 1)
+    with autocast(_CPU, method.settings.precision):  # the twin may use our precision too, if that helps it
+        peer_seconds = min(peer_seconds, fastest(plain, repeats + 1))
     return Comparison(
         name,
         "plain PyTorch",
@@ -83,12 +88,14 @@ def gigaflop(work: Callable[[], object]) -> float:
 
 
 def convolution_rate() -> float:
-    """Return GFLOP/s."""
+    """Return GFLOP/s, in the precision that steps use by default."""
     layer = nn.Conv2d(128, 128, 3, padding=1).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     maps = torch.randn(8, 128, 32, 32).contiguous(memory_format=torch.channels_last).requires_grad_()
 
     def work() -> None:
-        layer(maps).backward(maps)
+        with autocast(_CPU, "auto"):
+            result = layer(maps)
+        result.backward(result.detach())
 
     return gigaflop(work) / fastest(work, 10)
 

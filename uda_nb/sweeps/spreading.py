@@ -70,8 +70,15 @@ def run_on_slurm(jobs: Sequence[Job], options: Mapping[str, Any], log_dir: Path)
     """Submit `jobs` with `options`, which are those of submitit's `SlurmExecutor`."""
     if not shutil.which("sbatch"):
         raise UserError("SLURM's sbatch is not on the PATH; start the sweep on the cluster's login node.")
-    options = {"job_name": "uda_nb", "time": 240, "cpus_per_task": 4, "mem": "16G"} | dict(options)
-    options["additional_parameters"] = {"requeue": True} | options.get("additional_parameters", {})
+    further = {"requeue": True} | options.get("additional_parameters", {})
+    options = {
+        "job_name": "uda_nb",
+        "time": 240,
+        "cpus_per_task": 4,
+        "mem": "16G",
+        **options,
+        "additional_parameters": further,
+    }
     executor = submitit.SlurmExecutor(log_dir, max_num_timeout=100)
     try:
         executor.update_parameters(**options)
