@@ -33,7 +33,8 @@ def watch(owner, name, phase_of, odds):
         phase = phase_of(*arguments)
         if not phase or kills[phase] >= KILLS_PER_PHASE or (kills[phase] and chance.random() > odds):
             return original(*arguments, **options)
-        (folder / "phase").write_text(phase)
+        (folder / "next phase").write_text(phase)  # an earlier timer may strike at any moment
+        (folder / "next phase").replace(folder / "phase")
         threading.Timer(chance.uniform(0, 0.02), os.kill, (os.getpid(), signal.SIGKILL)).start()
         original(*arguments, **options)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -55,7 +56,7 @@ def attempt(out_dir, deadly):
         if deadly:
             loop.Loop.checkpoint_seconds = 0
             watch(np, "save", lambda *_: "preparing", 0.2)
-            watch(loop, "take_step", lambda _, stage, index: index and stage.name, 0.4)
+            watch(loop, "take_step", lambda _, stage, index: (index or stage.steps == 1) and stage.name, 0.4)
             watch(Path, "write_bytes", writing, 0.2)
             watch(experiment, "score_case", lambda *_: "scoring", 0.5)
         cli.app([*words, "--out-dir", str(folder / out_dir)], standalone_mode=False)

@@ -32,18 +32,18 @@ def command(*words, **options):
 
 
 def test_a_sweep_keeps_notebooks_survives_a_failure_and_skips_what_is_done(out_dir, monkeypatch):
-    options = SMALL | {"method": "drpl, source_only, biuda", "out_dir": out_dir, "workers": 2}
+    options = SMALL | {"method": "source_only, drpl, biuda", "out_dir": out_dir, "workers": 2}
     broken = uda_nb.sweep(**options, dry_run=True)["folder"][0]
     broken.mkdir(parents=True)
     (broken / "checkpoint.safetensors").write_text("damaged")
 
     result = command("sweep", **options)
     assert isinstance(result.exception, UserError)
-    assert "1 of 3 runs failed:\n- drpl on" in str(
+    assert "1 of 3 runs failed:\n- source_only on" in str(
         result.exception
     ) and "checkpoint.safetensors: cannot be read" in str(result.exception)
     runs = find_runs(out_dir)
-    assert {run.config["parameters"]["method"] for run in runs} == {"source_only", "biuda"}
+    assert {run.config["parameters"]["method"] for run in runs} == {"drpl", "biuda"}
     assert sum("taken from an earlier run" in (run.folder / "train.log").read_text() for run in runs) == 1
     for run in runs:
         cells = nbformat.read(run.folder / "train.ipynb", 4).cells
