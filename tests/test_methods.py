@@ -5,6 +5,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import uda_nb
@@ -12,6 +14,8 @@ from uda_nb.data.readers import read_mask, write_nifti
 from uda_nb.data.scan import bounding_box
 from uda_nb.methods.optimisers import trainable
 from uda_nb.methods.registry import METHODS
+from uda_nb.networks.architectures import build_segmenter
+from uda_nb.networks.segmenter import Architecture
 from uda_nb.plots.run import show_method
 from uda_nb.training import loop
 from uda_nb.training.config import configure
@@ -155,3 +159,11 @@ def test_a_step_at_the_published_size(smoke, name):
     assert any(
         not torch.equal(value, before[key]) for key, value in snapshot(training.method.segmenter).items()
     )
+
+
+@pytest.mark.slow
+def test_the_large_segmenter_starts_from_the_downloaded_resnet50():
+    backbone = build_segmenter(Architecture(name="large", channels=1, classes=2, width=64), True).backbone
+    published = load_file(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))
+    assert_close(backbone.layer3[5].conv3.weight, published["layer3.5.conv3.weight"])
+    assert_close(backbone.conv1.weight[:, 0], published["conv1.weight"].sum(1))

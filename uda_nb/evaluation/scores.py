@@ -61,4 +61,4 @@ def across_folds(scores: pd.DataFrame) -> pd.DataFrame:
         )
     folds = scores.groupby(["method", "fold"], sort=False).apply(lambda run: summarise(run).loc["mean"])
     methods = folds.groupby("method", sort=False)
-    return methods.agg(["mean", "std"])
+    return methods.agg(["mean", "std"]).rename_axis(columns=[None, None])

@@ -16,7 +16,7 @@ from .channels import draw_channels
 from .cost import draw_cost
 from .drops import draw_drops
 from .framework import draw_framework
-from .grids import GRID_COLUMNS, LESION_COLUMNS, draw_grid
+from .grids import GRID_COLUMNS, HEADLINE_COLUMNS, LESION_COLUMNS, draw_grid
 from .labelled_share import draw_labelled_share
 from .lesions import lesion_table
 from .paper import Table, save_figure
@@ -67,6 +67,8 @@ def exhibits(
         yield "spread", draw_spread(results)
     if runs and has(GRID_COLUMNS):
         yield "grid", draw_grid(results, GRID_COLUMNS, runs, data_dir)
+    if runs and has(["self_training"], HEADLINE_COLUMNS):
+        yield "headline_grid", draw_grid(results, HEADLINE_COLUMNS, runs, data_dir)
 
 
 def draw_everything(folder: Path | str, out_folder: Path, data_dir: Path | None = None) -> list[Path]:

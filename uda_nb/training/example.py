@@ -53,6 +53,7 @@ def example_method(method: type[Method], channels: tuple[int, int] = (1, 1), **o
     for preset in ["compact", "smoke"]:
         values |= {**COMMON_PRESETS[preset], **method.presets.get(preset, {})}
     values |= {"source_steps": 40, "crop": (32, 32), "rate": 1e-2, "warm_up_steps": 5, "jitter": 0.3}
+    values["precision"] = "float32"  # so that the examples' answers do not depend on the processor
     settings = validated(method.settings_class, values | overrides)
     target = example_slices("target", channels[1])
     priors = (Prior(single=False, has_side=True),) * 2
