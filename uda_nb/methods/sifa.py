@@ -204,7 +204,7 @@ class Sifa(Method):
             with torch.no_grad():
                 cycled, fakes = (
                     self.decode(both, features[-1])[: len(source)],
-                    self.pools[0](decoded.chunk(2)[1], index),
+                    self.pools[0](decoded.detach().chunk(2)[1], index),
                 )
             on_source, on_cycled, on_fakes = self.source_judge(torch.cat([source, cycled, fakes])).chunk(3)
             on_real = torch.cat([on_source[:, :1], on_cycled[:, 1:]], 1)

@@ -92,7 +92,7 @@ def keeping_statistics(network: nn.Module) -> Iterator[None]:
         (layer, name, buffer)
         for layer in network.modules()
         if isinstance(layer, nn.BatchNorm2d)
-        for name, buffer in layer.named_buffers()
+        for name, buffer in layer.named_buffers(recurse=False)
     ]
     for layer, name, buffer in kept:
         setattr(layer, name, buffer.clone())
@@ -108,12 +108,16 @@ def frozen(network: nn.Module) -> Iterator[None]:
     """Inside the block, `network` is in evaluation mode and its parameters collect no gradient."""
     training = [layer for layer in network.modules() if layer.training]
     learning = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    network.eval().requires_grad_(False)
+
+    def switch(on: bool) -> None:  # `eval` and `requires_grad_` would walk the network again
+        for layer in training:
+            layer.training = on
+        for parameter in learning:
+            parameter.requires_grad_(on)
+
+    switch(False)
     try:
         with keeping_statistics(network):  # so that a later update cannot alter this pass's backward
             yield
     finally:
-        for layer in training:
-            layer.training = True
-        for parameter in learning:
-            parameter.requires_grad_(True)
+        switch(True)

@@ -51,7 +51,7 @@ def compare_preparing(cases: list[Case], folder: Path, name: str) -> list[Compar
 # %% ../../nbs/speed/04_files.ipynb #c3e93839
 def _peer(function: str, *arguments: object) -> tuple[float, float]:
     program = f"import sys; from uda_nb.speed.peers import {function}; {function}(*sys.argv[1:])"
-    return run_program(sys.executable, "-c", program, *arguments)
+    return run_program(sys.executable, "-c", program, *arguments, repeats=2)
 
 
 def compare_scoring(folder: Path, name: str) -> Comparison:

@@ -8,7 +8,7 @@ __all__ = ['Learner', 'our_learner', 'monai_learner', 'held_out_dice', 'race', '
 # %% ../../nbs/speed/06_training.ipynb #3e9f7d15
 import time
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from ..devices import prepare_for_training
 from ..evaluation.inference import clean, predict_slices
 from ..evaluation.metrics import dice
 from ..networks.blocks import frozen
-from .timing import Comparison
+from .timing import Comparison, fastest
 from ..training.experiment import Experiment
 from ..training.loop import take_step
 
@@ -39,7 +39,7 @@ def our_learner(experiment: Experiment) -> Learner:
         yield method.result()
 
 
-def monai_learner(experiment: Experiment) -> Learner:
+def monai_learner(experiment: Experiment, workers: int = 0) -> Learner:
     settings, keys = experiment.settings, ["image", "label"]
     set_determinism(settings.seed)
     items = [
@@ -61,7 +61,12 @@ def monai_learner(experiment: Experiment) -> Learner:
     )
     dataset = CacheDataset(items, transforms.Compose([augment]), progress=False)
     loader = DataLoader(
-        dataset, 1, batch_size=settings.batch_size, shuffle=True, drop_last=True, persistent_workers=True
+        dataset,
+        workers,
+        batch_size=settings.batch_size,
+        shuffle=True,
+        drop_last=True,
+        persistent_workers=workers > 0,
     )
     network = UNet(
         2, 1, len(experiment.benchmark.structures) + 1, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2
@@ -104,9 +109,13 @@ def race(
 
 def compare_training(experiment: Experiment, goal: float = 0.8) -> Comparison:
     """Race both learners on the labelled target of an `oracle` experiment."""
-    (seconds, steps), (peer_seconds, peer_steps) = (
-        race(make(experiment), experiment, goal) for make in (our_learner, monai_learner)
-    )
+
+    def pace(workers: int) -> float:
+        learner = monai_learner(experiment, workers)
+        return fastest(lambda: list(islice(learner, 10)))
+
+    seconds, steps = race(our_learner(experiment), experiment, goal)
+    peer_seconds, peer_steps = race(monai_learner(experiment, min((0, 1), key=pace)), experiment, goal)
     work = f"Train to Dice {goal:.2f} on {experiment.dataset_title} {experiment.target.name}"
     return Comparison(
         work, "MONAI's 2-D UNet tutorial", seconds, peer_seconds, 3, f"{steps} steps against {peer_steps}"
