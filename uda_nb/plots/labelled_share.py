@@ -64,5 +64,5 @@ def draw_labelled_share(results: Results) -> Figure:
         xticks=range(0, 101, 25),
         xlim=(-4, 104),
     )
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=2, columnspacing=1, handlelength=1.5)
     return captioned(figure, shared.caption + f". Missing: {', '.join(missing)}" * bool(missing))
