@@ -12,11 +12,9 @@ import sys
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
-from submitit.helpers import DelayedSubmission
 
 from ..training.config import Config
 from ..training.run import Run
@@ -71,7 +69,3 @@ class Job:
         if status == 0 and Run(self.folder).complete:
             return None
         return f"{[f'exit status {status}', *log.read_text(errors='replace').strip().splitlines()][-1]} (see {log})"
-
-    def checkpoint(self, *arguments: Any) -> DelayedSubmission:
-        """Tell submitit what to queue again."""
-        return DelayedSubmission(self, *arguments)
