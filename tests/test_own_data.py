@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import papermill
+import pydicom
 import pytest
 import SimpleITK
 import torch
@@ -87,6 +88,25 @@ def test_all_48_axis_orders_and_dicom_give_the_same_mask(trained, tmp_path):
     slices = [tmp_path / "series" / f"{index}" for index in range(scan.grid.shape[2])]
     write_slices(Scan(scan.voxels + 1024, scan.grid), slices, "ct", RescaleIntercept=-1024, RescaleSlope=1)
     assert_array_equal(model.predict(tmp_path / "series").labels, expected.labels)
+
+
+def test_adapt_takes_dicom_series_in_both_folders_and_notices_a_changed_slice(folders, out_dir):
+    source, target = folders
+    scans = {}
+    for path in [source / "images" / "héart 1001.NII.GZ", target / "a.nii.gz"]:
+        scan, series = scans.setdefault(path.name, read_scan(path)), path.with_name(path.name[:-7])
+        slices = [series / f"{index}.dcm" for index in range(scan.grid.shape[2])]
+        write_slices(
+            Scan(scan.voxels + 1024, scan.grid), slices, path.name, RescaleIntercept=-1024, RescaleSlope=1
+        )
+        path.unlink()
+    first = uda_nb.adapt(source, target, **SMOKE, out_dir=out_dir).run.folder
+    assert read_mask(first / "masks" / "a.nii.gz").grid.matches(scans["a.nii.gz"].grid)
+
+    edited = pydicom.dcmread(slices[0])
+    edited.PixelData = edited.PixelData[::-1]
+    edited.save_as(slices[0])
+    assert uda_nb.adapt(source, target, **SMOKE, out_dir=out_dir).run.folder != first
 
 
 def test_predict_finishes_the_good_scans_and_lists_the_bad(trained, folders, tmp_path):

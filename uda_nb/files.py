@@ -97,7 +97,8 @@ def digest_files(paths: Iterable[Path]) -> str:
 
 # %% ../nbs/01_files.ipynb #f8961c2e
 def remembered_digest(paths: Sequence[Path], folder: Path, settled_seconds: float = 3) -> str:
-    """Return `digest_files(paths)`, from a note in `folder` if the files are untouched."""
+    """Return `digest_files(paths)`, from a note in `folder` if they are untouched. A folder stands for its files."""
+    paths = [file for path in paths for file in (visible_files(path) if path.is_dir() else [path])]
     stats = [path.stat() for path in paths]
     facts = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     note = folder / digest([list(map(str, paths)), facts])
