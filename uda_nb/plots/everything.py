@@ -61,7 +61,7 @@ def exhibits(
             yield "ablation", ablation_table(results)
     if has(["randomized", "self_training"], HEADLINE_ROWS):
         yield "headline", summary_table(results, HEADLINE_ROWS)
-        yield "ours", summary_table(results, ["randomized", "self_training"])
+    if has(["randomized"], ["self_training"]):
         yield "our_ablation", ablation_of_ours(results)
     if "source_only" in results.methods and has(HEADLINE_ROWS[1:], frame):
         yield "spread", draw_spread(results)
